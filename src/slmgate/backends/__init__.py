@@ -1,0 +1,1 @@
+"""Runtimes that turn requests into generations."""

@@ -1,0 +1,57 @@
+"""The entry point: gathers the commands and turns every failure into one message and an exit status."""
+
+import importlib
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from slmgate.errors import SlmgateError
+
+COMMAND_MODULES = ("start", "run", "gate", "data", "judge", "device", "canary", "history")
+
+app = typer.Typer(
+    help="Decide whether a small language model may ship.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for module in COMMAND_MODULES:
+    app.add_typer(importlib.import_module(f"slmgate.cli.{module}").commands)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"slmgate {version('slmgate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    from slmgate.cli.messages import show_messages
+
+    show_messages()
+
+
+def main() -> None:
+    try:
+        app(prog_name="slmgate")
+    except Exception as error:
+        if os.environ.get("SLMGATE_DEBUG"):
+            raise
+        from slmgate.cli.messages import say
+
+        if isinstance(error, SlmgateError):
+            say(f"error: {error}")
+            sys.exit(error.exit_status)
+        # Python's own status for a crash is 1, which would read as a block.
+        hint = "" if isinstance(error, OSError) else " (SLMGATE_DEBUG=1 shows where)"
+        say(f"error: {type(error).__name__}: {error}{hint}")
+        sys.exit(3)

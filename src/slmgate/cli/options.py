@@ -1,0 +1,84 @@
+"""Options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from slmgate.runs.options import RunOptions
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+ConfigFile = Annotated[Path | None, Option("--config", help="The config. [default: slmgate.yaml here or above]")]
+Critical = Annotated[list[str] | None, Option(metavar="SLICE", help="A slice that may block. Can be repeated.")]
+ShowHeldout = Annotated[bool, Option("--show-heldout", help="Show held-out examples too.")]
+
+
+class SplitChoice(StrEnum):
+    dev = "dev"
+    heldout = "heldout"
+    all = "all"
+
+
+class FailOn(StrEnum):
+    block = "block"
+    warn = "warn"
+
+
+@dataclass
+class Work:
+    """What to run, and how."""
+
+    suite: Annotated[str | None, Option(metavar="NAME", help="A suite from the config.")] = None
+    task: Annotated[str | None, Option(metavar="NAME", help="One task from the config.")] = None
+    data: Annotated[str | None, Option(metavar="FILE", help="A file or released dataset; needs no config.")] = None
+    scorer: Annotated[str | None, Option(metavar="TYPE", help="The scorer for --data.")] = None
+    split: Annotated[SplitChoice | None, Option(help="The examples to use. [default: the suite's, or dev]")] = None
+    limit: Annotated[int | None, Option(min=1, help="At most this many examples of each task.")] = None
+    max_tokens: Annotated[int | None, Option(min=1, help="The token limit of every answer.")] = None
+    concurrency: Annotated[int | None, Option(min=1, help="Requests or sequences in flight at once.")] = None
+    allow_unpinned: Annotated[bool, Option("--allow-unpinned", help="Accept a server of unknown weights.")] = False
+    resume: Annotated[bool, Option("--resume", help="Continue the last run on a server that is not verified.")] = False
+    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Generate on this Dask scheduler's workers.")] = None
+    config: ConfigFile = None
+
+    @property
+    def options(self) -> "RunOptions":
+        return cast("RunOptions", {**vars(self), "split": self.split and self.split.value})
+
+
+@dataclass
+class Reports:
+    """Where a decision goes, and which decisions fail the command."""
+
+    json: Json = False
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")] = None
+    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write Markdown for a pull request.")] = None
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None
+    fail_on: Annotated[FailOn, Option(help="The mildest decision that exits 1.")] = FailOn.block
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Lets a command take a group of options as one parameter, such as `work: Work`."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+    }
+
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    flat = [p for name, p in parameters.items() if name not in groups]
+    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+    gather.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    gather.__annotations__ = {p.name: p.annotation for p in flat}
+    return gather

@@ -1,0 +1,1 @@
+"""slmgate.yaml as typed values."""

@@ -1,0 +1,1 @@
+"""Examples, released datasets and the overlap check."""

@@ -1,0 +1,1 @@
+"""Building, comparing and measuring the artifact that ships."""

@@ -1,0 +1,1 @@
+"""From two runs and a policy to a decision."""

@@ -1,0 +1,1 @@
+"""Pairwise judging and the calibration of judges."""

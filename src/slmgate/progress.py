@@ -1,0 +1,39 @@
+"""Messages and progress go to the `slmgate` logger; the command line draws them on standard error."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger("slmgate")
+
+
+class Step(NamedTuple):
+    label: str
+    done: int
+    total: int
+    seconds: float
+    last: bool = False
+
+
+def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    """Yields the items, and logs how far they are as a record with a `step`, at most ten times a second."""
+    started = told = time.monotonic()
+    done = 0
+
+    def tell(last: bool = False) -> None:
+        step = Step(label, done, total, time.monotonic() - started, last)
+        log.debug("%s: %d of %d", label, done, total, extra={"step": step})
+
+    tell()
+    try:
+        for item in items:
+            done += 1
+            if time.monotonic() - told > 0.1:
+                told = time.monotonic()
+                tell()
+            yield item
+    finally:
+        tell(last=True)

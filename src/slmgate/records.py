@@ -1,0 +1,206 @@
+"""The records that flow from examples to runs."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+Message = dict[str, Any]
+Pinned = Literal["verified", "declared", "unpinned"]
+Split = Literal["dev", "heldout", "all"]
+FinishReason = Literal["stop", "length", "context_overflow", "error"]
+
+OVERALL = "overall"
+INCIDENT = "incident"
+SCORE = "score"
+
+_canonical = msgspec.json.Encoder(order="sorted")
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of a value's JSON form, whatever the order of its keys."""
+    return hashlib.sha256(_canonical.encode(value)).hexdigest()
+
+
+class Example(Struct, frozen=True, omit_defaults=True):
+    """One labelled input. `extra` holds a row's other keys, such as `check` and `tools`."""
+
+    id: str
+    input: str | list[Message] = ""
+    expected: Any = None
+    slices: tuple[str, ...] = ()
+    source: str | None = None
+    label_version: int = 1
+    split: Literal["dev", "heldout"] = "dev"
+    extra: dict[str, Any] = {}
+
+
+class Dataset(Struct, frozen=True):
+    """Examples with their content hash. A plain file has no version."""
+
+    name: str
+    version: int | None
+    sha256: str
+    examples: list[Example]
+
+    @property
+    def label(self) -> str:
+        return self.name if self.version is None else f"{self.name}@{self.version}"
+
+
+class Decoding(Struct, frozen=True, forbid_unknown_fields=True):
+    """Greedy unless `temperature` is above 0. A `top_k` of 0 means no limit."""
+
+    max_tokens: Annotated[int, Meta(ge=1)] = 512
+    temperature: Annotated[float, Meta(ge=0)] = 0.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=0)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    seed: Annotated[int, Meta(ge=0)] = 0
+    stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+
+
+class Request(Struct, frozen=True):
+    """What a backend is asked. `task` and `example` only say where it came from."""
+
+    messages: list[Message]
+    decoding: Decoding = Decoding()
+    tools: list[dict[str, Any]] | None = None
+    schema: dict[str, Any] | None = None
+    grammar: str | None = None
+    repeat: int = 0
+    task: str = ""
+    example: str = ""
+
+    @property
+    def seed(self) -> int:
+        """A seed of this request's own: with one for all, every example would draw the same random numbers."""
+        return int(digest([self.decoding.seed, self.repeat, self.messages])[:7], 16)
+
+
+class Generation(Struct, frozen=True, omit_defaults=True):
+    """A model's raw answer. One that ends in `error` is no answer: it is neither stored nor scored.
+
+    `tool_calls` are a server's native calls, as `{"name", "arguments"}` with the arguments as they were sent.
+    `thinking` says that the chat template opened a reasoning block, so `text` starts inside it.
+    """
+
+    text: str
+    finish_reason: FinishReason = "stop"
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    seconds: float | None = None
+    error: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    thinking: bool = False
+    key: str = ""
+
+    @classmethod
+    def failure(cls, error: str) -> "Generation":
+        return cls("", "error", error=error)
+
+    @property
+    def failed(self) -> bool:
+        return self.finish_reason == "error"
+
+
+class Score(Struct, frozen=True):
+    """A scorer's verdict. `failure` names the kind of fault in a word or two; `reason` tells this instance."""
+
+    value: float
+    extracted: Any = None
+    reason: str | None = None
+    failure: str | None = None
+    details: dict[str, float] = {}
+
+
+class Outcome(Struct, frozen=True):
+    """An example in a run: one generation to a repeat, and each metric's mean over them.
+
+    An example that could not be scored has no scores, and `error` says why.
+    """
+
+    example: Example
+    generations: list[Generation] = []
+    scores: dict[str, float] = {}
+    extracted: Any = None
+    reason: str | None = None
+    failure: str | None = None
+    error: str | None = None
+
+    @property
+    def output(self) -> str | None:
+        return self.generations[0].text if self.generations else None
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    """All that can change a model's outputs, apart from the requests. It holds no path, name or secret.
+
+    `attempt` is random for weights that are not verified, so that their outputs are never reused by accident.
+    """
+
+    backend: str
+    pinned: Pinned
+    weights_sha256: str | None = None
+    adapter_sha256: str | None = None
+    tokenizer_sha256: str | None = None
+    runtime: dict[str, str] = {}
+    settings: dict[str, Any] = {}
+    chat_template: str | None = None
+    template_args: dict[str, Any] = {}
+    quantization: dict[str, Any] | None = None
+    attempt: str | None = None
+
+
+class Prompting(Struct, frozen=True, kw_only=True):
+    """How a task's examples become requests. `fewshot` holds the shots as finished messages."""
+
+    system: str | None = None
+    prompt: str | None = None
+    fewshot: list[Message] = []
+    decoding: Decoding = Decoding()
+    schema: dict[str, Any] | None = None
+    grammar: str | None = None
+    repeats: int = 1
+
+
+class Selection(Struct, frozen=True):
+    """Which of a dataset's examples a run holds."""
+
+    split: Split
+    limit: int | None
+    n: int
+    ids_sha256: str
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    """Every input of a run. Its hash is the run's id."""
+
+    model: Identity
+    prompting: Prompting
+    dataset_sha256: str
+    selection: Selection
+    scorers: list[dict[str, Any]]
+
+    @property
+    def run_id(self) -> str:
+        return digest(self)[:16]
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    """One model on one task. A run read from a file of scores has no manifest.
+
+    `model`, `task` and `dataset` are names for people. `time` is ISO 8601, in UTC.
+    `generated` and `reused` count the outputs that this call asked for and found stored.
+    """
+
+    id: str
+    model: str
+    task: str
+    outcomes: list[Outcome]
+    manifest: Manifest | None = None
+    dataset: str = ""
+    time: str = ""
+    generated: int = 0
+    reused: int = 0

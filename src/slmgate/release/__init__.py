@@ -1,0 +1,1 @@
+"""What a person asks for: one module to a verb."""

@@ -1,0 +1,1 @@
+"""What the verbs return and the reports show. Field names are the keys of the JSON output."""

@@ -1,0 +1,115 @@
+"""A gate's decision and the evidence for it. What was not measured is None."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from slmgate.records import Manifest, Message, Pinned
+from slmgate.results.device import Agreement, Resources
+from slmgate.results.judging import Calibration
+
+Level = Literal["block", "inconclusive", "warn", "note"]
+Verdict = Literal[
+    "underpowered", "improved", "regressed", "minor-regression", "possible-regression", "no-significant-change"
+]
+
+
+class Side(Struct, frozen=True, kw_only=True):
+    """The baseline or the candidate, with a manifest for each task."""
+
+    model: str
+    weights_sha256: str | None = None
+    pinned: Pinned | None = None
+    runs: list[str] = []
+    manifests: dict[str, Manifest] = {}
+
+
+class Reason(Struct, frozen=True, kw_only=True):
+    level: Level
+    rule: str
+    task: str | None = None
+    metric: str | None = None
+    slice: str | None = None
+    message: str
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    """One task, metric and slice. `delta` is candidate minus baseline; `p` is the exact two-sided sign test."""
+
+    task: str
+    metric: str
+    slice: str
+    n: int
+    baseline: float | None
+    candidate: float | None
+    delta: float | None
+    lo: float | None
+    hi: float | None
+    p: float | None
+    worse: int
+    better: int
+    verdict: Verdict
+    critical: bool
+    marginal: bool
+    max_drop: float = 0.02
+    missing: int = 0
+    lower_is_better: bool = False
+    canary: bool = False
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    """One side of a changed example."""
+
+    output: str | None
+    score: float | None
+    reason: str | None = None
+    finish_reason: str | None = None
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """An example that the two sides score differently. `metrics` maps each metric that moved to its change."""
+
+    task: str
+    id: str
+    baseline: Answer
+    candidate: Answer
+    worse: bool
+    input: str | list[Message] | None = None
+    expected: Any = None
+    slices: tuple[str, ...] = ()
+    metrics: dict[str, float] = {}
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    """An input in which the two manifests differ, such as `model.settings.dtype`. Without a task, in all."""
+
+    key: str
+    baseline: Any
+    candidate: Any
+    task: str | None = None
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    """What a regression's losses have in common."""
+
+    task: str
+    kind: Literal["field", "failure", "group"]
+    message: str
+
+
+class Decision(Struct, frozen=True, kw_only=True):
+    format: int = 1
+    decision: Literal["pass", "warn", "block", "inconclusive"]
+    policy: dict[str, Any]
+    baseline: Side
+    candidate: Side
+    reasons: list[Reason]
+    rows: list[Row]
+    changed: list[Change]
+    heldout_changed: int = 0
+    explanations: list[Explanation] = []
+    differences: list[Difference] = []
+    calibrations: list[Calibration] = []
+    agreement: list[Agreement] | None = None
+    noise_floor: Agreement | None = None
+    resources: Resources | None = None

@@ -1,0 +1,1 @@
+"""From an example and a generation to a score."""

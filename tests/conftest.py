@@ -1,0 +1,74 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).parents[2] / "shared"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty current folder with a store of its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SLMGATE_HOME", raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def cli(project):
+    """Runs slmgate as a process in the project, and checks its exit status (None accepts any)."""
+
+    def run(*arguments, status=0, env=None, **options):
+        command = [sys.executable, "-m", "slmgate", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, **options)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert status is None or done.returncode == status, done.stdout + done.stderr
+        done.json = json.loads(done.stdout) if "--json" in arguments and done.stdout else None
+        return done
+
+    return run
+
+
+@pytest.fixture
+def jsonl(project):
+    """Writes rows as JSON Lines in the project."""
+
+    def write(name, rows):
+        path = project / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Public data that is not part of the repository."""
+    if not (SHARED / "data").is_dir():
+        pytest.skip("the public data in ../shared is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    return SMALL_MODEL
+
+
+@pytest.fixture(scope="session")
+def gguf(pytestconfig):
+    """The small model at a quantization, such as `gguf("Q8_0")`, built once and kept in pytest's cache."""
+
+    def build(quantization):
+        import slmgate
+
+        path = pytestconfig.cache.mkdir("gguf") / f"small.{quantization}.gguf"
+        if not path.exists():
+            slmgate.build(SMALL_MODEL, quantization=quantization, output=path)
+        return path
+
+    return build
