@@ -1,0 +1,98 @@
+"""Results, on standard output and in report files."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+import typer
+
+from slmgate.cli.options import FailOn, Reports
+from slmgate.errors import UsageError
+
+if TYPE_CHECKING:
+    from slmgate.results.decision import Decision
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def printing() -> Iterator[None]:
+    """A reader that leaves early, as `head` does, must not change the exit status."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def emit(result: T, as_json: bool, show: Callable[[T], None]) -> None:
+    """Prints a result as JSON, or for people through `show`."""
+    import msgspec
+
+    with printing():
+        if as_json:
+            sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(result, enc_hook=os.fspath)) + b"\n")
+        else:
+            show(result)
+
+
+def exit_status(decision: "Decision", fail_on: FailOn = FailOn.block) -> int:
+    return {"pass": 0, "warn": int(fail_on is FailOn.warn), "block": 1, "inconclusive": 3}[decision.decision]
+
+
+def deliver(decision: "Decision", reports: Reports) -> NoReturn:
+    """Prints a decision, writes its report files, and exits with its status.
+
+    A file that cannot be written turns status 0 into 2. Any other status says more, and stands.
+    """
+    from slmgate.cli.messages import say
+
+    emit(decision, reports.json, _show)
+    status = exit_status(decision, reports.fail_on)
+    for path, render in ((reports.html, _html), (reports.markdown, _markdown), (reports.junit, _junit)):
+        try:
+            if path:
+                write_report(path, render(decision, reports))
+        except UsageError as error:
+            say(f"error: {error}")
+            status = status or error.exit_status
+    raise typer.Exit(status)
+
+
+def write_report(path: Path, text: str) -> None:
+    """Writes in place, since the path may be a job summary or a pipe that another program holds open."""
+    from slmgate.progress import log
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UsageError(f"{path}: the report cannot be written: {error.strerror}.") from None
+    log.info("Wrote %s", path)
+
+
+def _show(decision: "Decision") -> None:
+    from slmgate.report.terminal import show_decision
+
+    show_decision(decision)
+
+
+def _html(decision: "Decision", _: Reports) -> str:
+    from slmgate.report.html import render_html
+
+    return render_html(decision)
+
+
+def _markdown(decision: "Decision", _: Reports) -> str:
+    from slmgate.report.markdown import render_markdown
+
+    return render_markdown(decision)
+
+
+def _junit(decision: "Decision", reports: Reports) -> str:
+    from slmgate.report.junit import render_junit
+
+    return render_junit(decision, fail_on_warn=reports.fail_on is FailOn.warn)

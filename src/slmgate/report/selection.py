@@ -1,0 +1,90 @@
+"""Which rows and examples a short report shows, and the axis that intervals are drawn on."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from slmgate.records import OVERALL, SCORE
+from slmgate.results.decision import Change, Decision, Level, Reason, Row
+
+LEVELS: tuple[Level, ...] = ("block", "inconclusive", "warn", "note")
+_VERDICTS_BY_CONCERN = (
+    "regressed", "minor-regression", "possible-regression", "improved", "no-significant-change", "underpowered"
+)  # fmt: skip
+
+RowKey = tuple[str | None, str | None, str | None]
+
+
+def key(item: Row | Reason) -> RowKey:
+    return item.task, item.metric, item.slice
+
+
+def ordered_reasons(decision: Decision) -> list[Reason]:
+    return sorted(decision.reasons, key=lambda reason: LEVELS.index(reason.level))
+
+
+def row_levels(decision: Decision) -> dict[RowKey, Level]:
+    """The gravest reason that names each row."""
+    return {key(reason): reason.level for reason in reversed(ordered_reasons(decision))}
+
+
+def loss(row: Row) -> float:
+    return (row.delta or 0.0) * (1 if row.lower_is_better else -1)
+
+
+def tolerance(row: Row) -> float:
+    """The change beyond which a row has regressed."""
+    return row.max_drop if row.lower_is_better else -row.max_drop
+
+
+def by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """Each task's rows: `score` before the other metrics, and within a metric `overall` before the slices."""
+    tasks = defaultdict(list)
+    for row in rows:
+        tasks[row.task].append(row)
+    for members in tasks.values():
+        members.sort(key=lambda row: (row.metric != SCORE, row.metric, row.slice != OVERALL))
+    return dict(tasks)
+
+
+def notable_rows(decision: Decision, limit: int) -> list[Row]:
+    """At most `limit` rows in the decision's order. A detail metric's slices count only where they are gated."""
+    levels = row_levels(decision)
+
+    def concern(row: Row) -> tuple[object, ...]:
+        level = levels.get(key(row), "note")
+        leads = (row.metric, row.slice) == (SCORE, OVERALL)
+        return not leads, LEVELS.index(level), not row.critical, _VERDICTS_BY_CONCERN.index(row.verdict), -loss(row)
+
+    rows = [row for row in decision.rows if row.metric == SCORE or row.slice == OVERALL or row.critical]
+    kept = {key(row) for row in sorted(rows, key=concern)[:limit]}
+    return [row for row in rows if key(row) in kept]
+
+
+def notable_changes(decision: Decision) -> list[Change]:
+    """Losses first, and of those the ones in a slice that blocks."""
+    blocked = {(reason.task, reason.slice) for reason in decision.reasons if reason.level == "block"}
+
+    def concern(change: Change) -> tuple[bool, ...]:
+        blocks = any((change.task, name) in blocked for name in change.slices)
+        return not change.worse, change.baseline.score == change.candidate.score, not blocks
+
+    return sorted(decision.changed, key=concern)
+
+
+class Axis(NamedTuple):
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, rows: Iterable[Row]) -> "Axis":
+        """Holds zero, each tolerance and each interval. A tiny slice's wide interval is cut, not the others squeezed."""
+        rows = list(rows)
+        powered = [row for row in rows if row.verdict != "underpowered"] or rows
+        ends = [end for row in powered for end in (row.lo, row.hi, row.max_drop, -row.max_drop) if end is not None]
+        ends += [row.delta for row in rows if row.delta is not None]
+        return cls(min([-0.01, *ends]), max([0.01, *ends]))
+
+    def share(self, value: float) -> float:
+        """How far along the axis a value lies, from 0 to 1."""
+        return min(1.0, max(0.0, (value - self.low) / (self.high - self.low)))

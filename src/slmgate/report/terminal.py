@@ -1,0 +1,245 @@
+"""The terminal's house style, and its view of a decision."""
+
+import io
+import sys
+from collections.abc import Iterable
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from slmgate.records import OVERALL, SCORE
+from slmgate.report import selection, wording
+from slmgate.report.selection import Axis
+from slmgate.results.decision import Change, Decision, Row
+
+_MOST_REASONS = 10
+_MOST_ROWS = 30
+_MOST_DIFFERENCES = 12
+_MOST_CHANGES = 3
+_NARROWEST_BAR, _WIDEST_BAR = 11, 41
+
+STYLES = {
+    "pass": "green",
+    "warn": "yellow",
+    "block": "red",
+    "inconclusive": "magenta",
+    "note": "dim",
+    "improved": "green",
+    "regressed": "red",
+    "minor-regression": "yellow",
+    "possible-regression": "yellow",
+    "no-significant-change": "",
+    "underpowered": "dim",
+}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with status 1, which means a block."""
+        raise BrokenPipeError
+
+
+console = _Console(markup=False, emoji=False, highlight=False)
+if isinstance(sys.stdout, io.TextIOWrapper):
+    sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that is shown as it is: no markup, no escape codes, and nothing that the terminal cannot encode."""
+    encoded = wording.visible(str(text)).encode(console.encoding, "backslashreplace")
+    return Text(encoded.decode(console.encoding), style)
+
+
+def table(*headers: str, right: Iterable[str] = ()) -> Table:
+    """A table in the house style. The columns named in `right` hold numbers."""
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    numeric = set(right)
+    for header in headers:
+        result.add_column(plain(header), justify="right" if header in numeric else "left", overflow="fold")
+    return result
+
+
+def heading(title: str, aside: str = "") -> None:
+    console.print()
+    console.print(plain(title, "bold").append_text(plain(f"  {aside}" if aside else "", "not bold dim")))
+
+
+def show_decision(decision: Decision) -> None:
+    console.print(_banner(decision))
+    _show_sides(decision)
+    _show_reasons(decision)
+    _show_rows(decision)
+    _show_explanations(decision)
+    _show_other_evidence(decision)
+    _show_differences(decision)
+    _show_changes(decision)
+    console.print()
+    console.print(_banner(decision))
+
+
+def _banner(decision: Decision) -> Text:
+    badge = Text(decision.decision.upper(), f"bold reverse {STYLES[decision.decision]}")
+    return Text.assemble(badge, "  ", plain(wording.headline(decision), "bold"))
+
+
+def _grid(rows: Iterable[Iterable[Text]]) -> Table:
+    """Labels on the left, and text that wraps on the right."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
+
+
+def _more(total: int, shown: int, noun: str) -> None:
+    if total > shown:
+        console.print(plain(f"{wording.count(total - shown, 'more ' + noun)} in --html and --json", "dim"))
+
+
+def _show_sides(decision: Decision) -> None:
+    console.print(
+        _grid(
+            [
+                plain(role, "dim"),
+                Text.assemble(
+                    plain(side.model),
+                    plain(f"  weights {wording.weights(side)}", "dim" if side.pinned == "verified" else "yellow"),
+                ),
+            ]
+            for role, side in wording.sides(decision).items()
+        )
+    )
+
+
+def _show_reasons(decision: Decision) -> None:
+    if reasons := selection.ordered_reasons(decision)[:_MOST_REASONS]:
+        console.print()
+        console.print(
+            _grid(
+                [plain(r.level, STYLES[r.level]), Text.assemble(plain(r.message), plain(f" [{r.rule}]", "dim"))]
+                for r in reasons
+            )
+        )
+        _more(len(decision.reasons), len(reasons), "reason")
+
+
+def _show_rows(decision: Decision) -> None:
+    shown = selection.notable_rows(decision, _MOST_ROWS)
+    for task, rows in selection.by_task(shown).items():
+        heading(task, "canary" if rows[0].canary else "")
+        console.print(_forest(rows))
+    if shown:
+        _, _, zero, limit = _glyphs()
+        legend = f"Scores in %, changes in points. {zero} no change  {limit} tolerance  * critical"
+        console.print(plain(legend, "dim"))
+    _more(len(decision.rows), len(shown), "row")
+
+
+def _forest(rows: list[Row]) -> Table:
+    headers = ("slice", "n", "base", "cand", "diff", "95% interval", "", "verdict")
+    cells = [_cells(row) for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
+    room = console.width - sum(widths[1:]) - len(headers) + 1
+    widths[0] = min(widths[0], max(room - _NARROWEST_BAR, 8))
+    widths[6] = max(min(room - widths[0], _WIDEST_BAR), 3)
+
+    forest = table(*headers, right=headers[1:6])
+    forest.padding = (0, 1, 0, 0)
+    forest.columns[0].max_width = widths[0]
+    axis = Axis.around(rows)
+    for row, texts in zip(rows, cells, strict=True):
+        style = STYLES[row.verdict]
+        label = plain(texts[0], "bold" if (row.metric, row.slice) == (SCORE, OVERALL) else "")
+        forest.add_row(label, *texts[1:6], _bar(row, axis, widths[6]), plain(texts[7], style))
+    return forest
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    name = row.slice if row.metric == SCORE else row.metric if row.slice == OVERALL else f"{row.metric} {row.slice}"
+    return (
+        plain(wording.shorten(name, 80) + "*" * row.critical).plain,
+        str(row.n),
+        wording.percent(row.baseline),
+        wording.percent(row.candidate),
+        wording.points(row.delta),
+        wording.interval(row, ".."),
+        "",
+        wording.VERDICTS[row.verdict] + "?" * row.marginal,
+    )
+
+
+def _glyphs() -> tuple[str, str, str, str]:
+    """The interval, the estimate, zero and the tolerance."""
+    return ("=", "o", "|", ":") if console.options.ascii_only else ("━", "●", "│", "┊")
+
+
+def _bar(row: Row, axis: Axis, width: int) -> Text:
+    def column(value: float) -> int:
+        return round(axis.share(value) * (width - 1))
+
+    if row.lo is None or row.hi is None or row.delta is None:
+        return Text()
+    line, dot, zero, limit = _glyphs()
+    style = STYLES[row.verdict]
+    marks = {column(selection.tolerance(row)): (limit, "dim")}
+    marks |= dict.fromkeys(range(column(row.lo), column(row.hi) + 1), (line, style))
+    marks[column(0)] = (zero, "dim")
+    marks[column(row.delta)] = (dot, style)
+    return Text.assemble(*(marks.get(at, " ") for at in range(width)))
+
+
+def _show_explanations(decision: Decision) -> None:
+    if explanations := decision.explanations[:_MOST_REASONS]:
+        heading("What the losses have in common")
+        console.print(_grid([plain(wording.shorten(e.task, 20), "dim"), plain(e.message)] for e in explanations))
+        _more(len(decision.explanations), len(explanations), "finding")
+
+
+def _show_other_evidence(decision: Decision) -> None:
+    """Imported here because these views are built from this module's parts."""
+    if decision.agreement is not None or decision.resources is not None:
+        from slmgate.report.device import show_device
+
+        show_device(decision)
+    if decision.calibrations:
+        from slmgate.report.judging import show_calibration
+
+        for calibration in decision.calibrations:
+            show_calibration(calibration)
+
+
+def _show_differences(decision: Decision) -> None:
+    if not decision.differences:
+        return
+    heading("What differs")
+    differences = table("input", "baseline", "candidate")
+    for difference in decision.differences[:_MOST_DIFFERENCES]:
+        values = wording.difference_values(difference, console.width - 20)
+        differences.add_row(plain(wording.difference_name(difference)), *map(plain, values))
+    console.print(differences)
+    _more(len(decision.differences), _MOST_DIFFERENCES, "difference")
+
+
+def _show_changes(decision: Decision) -> None:
+    if not (decision.changed or decision.heldout_changed):
+        return
+    heading("Examples that changed", wording.changed_summary(decision))
+    for change in selection.notable_changes(decision)[:_MOST_CHANGES]:
+        _show_change(change)
+    _more(len(decision.changed), _MOST_CHANGES, "example")
+
+
+def _show_change(change: Change) -> None:
+    length = 2 * max(console.width - 13, 20)
+    direction = plain("worse", "red") if change.worse else plain("better", "green")
+    title = wording.shorten("  ".join([change.task, change.id, *change.slices]), length)
+    lines = [("input", change.input), ("expected", change.expected)]
+    if change.baseline.output is not None or change.candidate.output is not None:
+        outputs = wording.where_they_part(wording.output(change.baseline), wording.output(change.candidate), length)
+        lines += zip(("baseline", "candidate"), outputs, strict=True)
+    lines.append(("why", wording.remark(change.candidate if change.worse else change.baseline)))
+    cells = [[plain(f"  {k}", "dim"), plain(wording.shorten(v, length))] for k, v in lines if v not in (None, "")]
+    console.print(_grid([[direction, plain(title)], *cells]))

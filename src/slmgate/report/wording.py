@@ -1,0 +1,116 @@
+"""The words and number formats that every report shares."""
+
+import json
+import os
+import re
+
+from slmgate.results.decision import Answer, Decision, Difference, Row, Side
+
+# Controls but for tab and newline, marks that reorder text, and what XML forbids.
+_INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_LEAD_IN = 20
+
+VERDICTS = {
+    "underpowered": "underpowered",
+    "improved": "improved",
+    "regressed": "regressed",
+    "minor-regression": "minor drop",
+    "possible-regression": "possible drop",
+    "no-significant-change": "no clear change",
+}
+_HEADLINES = {
+    "pass": "{candidate} may replace {baseline}",
+    "warn": "{candidate} may replace {baseline}, with warnings",
+    "block": "{candidate} may not replace {baseline}",
+    "inconclusive": "The evidence does not show whether {candidate} may replace {baseline}",
+}
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that a terminal or a page would obey."""
+    return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shorten(value: object, length: int) -> str:
+    """A value on one line of at most `length` characters."""
+    text = visible(as_text(value)[: length + 1]).replace("\n", "\\n").replace("\t", "\\t")
+    return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def where_they_part(first: object, second: object, length: int) -> tuple[str, str]:
+    """Two values, shortened so that their first difference is in view."""
+    texts = as_text(first), as_text(second)
+    shared = len(os.path.commonprefix(texts))
+    if texts[0] == texts[1] or max(map(len, texts)) <= length or shared < max(length // 2, 2 * _LEAD_IN):
+        return shorten(texts[0], length), shorten(texts[1], length)
+    start = shared - _LEAD_IN
+    return shorten("..." + texts[0][start:], length), shorten("..." + texts[1][start:], length)
+
+
+def percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction * 100:.1f}"
+
+
+def points(change: float | None) -> str:
+    return "-" if change is None else f"{change * 100:+.1f}" if change else "0.0"
+
+
+def interval(row: Row, between: str = " to ") -> str:
+    return "-" if row.lo is None else f"{points(row.lo)}{between}{points(row.hi)}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def headline(decision: Decision) -> str:
+    return _HEADLINES[decision.decision].format(baseline=decision.baseline.model, candidate=decision.candidate.model)
+
+
+def verdict(row: Row) -> str:
+    return VERDICTS[row.verdict] + (" (marginal)" if row.marginal else "")
+
+
+def sides(decision: Decision) -> dict[str, Side]:
+    return {"baseline": decision.baseline, "candidate": decision.candidate}
+
+
+def weights(side: Side) -> str:
+    """What is known of a side's weights. All but verified ones are marked."""
+    digest = (side.weights_sha256 or "")[:12]
+    if side.pinned == "verified":
+        return f"verified {digest}".strip()
+    return f"NOT VERIFIED: {side.pinned or 'no manifest'} {digest}".strip()
+
+
+def output(answer: Answer) -> str:
+    return "(no output)" if answer.output is None else answer.output or "(empty)"
+
+
+def remark(answer: Answer) -> str:
+    """Why an answer has its score."""
+    ending = {"length": "cut off at the token limit", "context_overflow": "the prompt overflows the context"}
+    return "; ".join(filter(None, [answer.reason, ending.get(answer.finish_reason or "")]))
+
+
+def difference_name(difference: Difference) -> str:
+    return f"{difference.key} ({difference.task})" if difference.task else difference.key
+
+
+def difference_values(difference: Difference, length: int) -> tuple[str, str]:
+    values = ["(none)" if value is None else value for value in (difference.baseline, difference.candidate)]
+    if difference.key.endswith("sha256"):
+        return shorten(values[0], 15), shorten(values[1], 15)
+    return where_they_part(values[0], values[1], length)
+
+
+def changed_summary(decision: Decision) -> str:
+    worse = sum(change.worse for change in decision.changed)
+    summary = f"{worse:,} worse, {len(decision.changed) - worse:,} better"
+    if decision.heldout_changed:
+        summary += f"; {decision.heldout_changed:,} held out and not shown"
+    return summary
