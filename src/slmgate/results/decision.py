@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from slmgate.records import Manifest, Message, Pinned
-from slmgate.results.device import Agreement, Resources
+from slmgate.results.device import Agreement, ContextCheck, Diagnosis, Divergence, FirstDifference, Resources
 from slmgate.results.judging import Calibration
 
 Level = Literal["block", "inconclusive", "warn", "note"]
@@ -112,4 +112,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     calibrations: list[Calibration] = []
     agreement: list[Agreement] | None = None
     noise_floor: Agreement | None = None
+    first_differences: list[FirstDifference] | None = None
+    divergence: list[Divergence] | None = None
     resources: Resources | None = None
+    context: ContextCheck | None = None
+    doctor: Diagnosis | None = None

@@ -1,4 +1,6 @@
-"""What the device lane measures."""
+"""What the device lane measures. A figure that could not be measured is None."""
+
+from typing import Literal
 
 from msgspec import Struct
 
@@ -15,5 +17,123 @@ class Agreement(Struct, frozen=True, kw_only=True):
     hi: float
 
 
+class FirstDifference(Struct, frozen=True, kw_only=True):
+    """Where two outputs part: after `position` characters that end in `shared`, each goes on in its own way."""
+
+    task: str
+    id: str
+    position: int
+    shared: str
+    baseline: str
+    candidate: str
+
+
+class Divergence(Struct, frozen=True, kw_only=True):
+    """KL divergence from the reference in nats a token, over `tokens` tokens of the reference's `n` answers."""
+
+    task: str
+    n: int
+    tokens: int
+    kl_mean: float
+    kl_p99: float
+    kl_max: float
+    top_token_agreement: float
+
+
+class Latency(Struct, frozen=True, kw_only=True):
+    """Seconds, over `n` requests."""
+
+    n: int
+    p50: float
+    p95: float
+
+
+class SustainedPoint(Struct, frozen=True, kw_only=True):
+    """The decode speed of the requests that ended in the interval up to `seconds`."""
+
+    seconds: float
+    tokens_per_second: float
+    temperature_celsius: float | None = None
+    clock_mhz: float | None = None
+
+
+class Sustained(Struct, frozen=True, kw_only=True):
+    """`ratio` is the speed in the last quarter of the run over that in the first."""
+
+    seconds: float
+    points: list[SustainedPoint]
+    ratio: float | None
+
+
+class Hardware(Struct, frozen=True, kw_only=True):
+    system: str
+    cpu: str
+    cores: int | None
+    memory_bytes: int
+    gpus: list[str] = []
+
+
 class Resources(Struct, frozen=True, kw_only=True):
+    """One model, measured one request at a time.
+
+    `identity_sha256` ties the figures to the weights and runtime settings. `hardware` is the machine that measured;
+    `local` says that the runtime's process was found on it. `unmeasured` says why a figure is None.
+    """
+
+    format: int = 1
+    model: str
+    identity_sha256: str
+    time: str
+    hardware: Hardware
+    local: bool
     load_seconds: float | None = None
+    first_token_cold: Latency | None = None
+    first_token_warm: Latency | None = None
+    prompt_tokens_per_second: float | None = None
+    decode_tokens_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    file_bytes: int | None = None
+    bits_per_weight: float | None = None
+    sustained: Sustained | None = None
+    unmeasured: dict[str, str] = {}
+
+
+class ContextCheck(Struct, frozen=True, kw_only=True):
+    """A task's `n` examples, padded to about `prompt_tokens` of the `limit`.
+
+    `cuts_silently` says that a prompt beyond the limit got an answer where it should have been refused.
+    """
+
+    task: str
+    limit: int
+    n: int
+    prompt_tokens: int
+    cuts_silently: bool | None
+
+
+FindingKind = Literal[
+    "double-bos", "missing-bos", "lost-system-prompt", "template", "tokenizer", "stop-token", "length"
+]
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    """A way in which two runtimes turn the same messages into different prompts. Each side shows the place."""
+
+    kind: FindingKind
+    task: str
+    message: str
+    baseline: str | None = None
+    candidate: str | None = None
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True):
+    """What `doctor` found. `compared` and `not_compared` hold "text", "tokens", "length" and "stop tokens"."""
+
+    format: int = 1
+    baseline: str
+    candidate: str
+    prompts: int
+    findings: list[Finding]
+    compared: list[str]
+    not_compared: list[str]
