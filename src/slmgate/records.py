@@ -138,6 +138,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     """All that can change a model's outputs, apart from the requests. It holds no path, name or secret.
 
     `attempt` is random for weights that are not verified, so that their outputs are never reused by accident.
+    `answers_by` names the further fields of a request that select the answer, as an id does in a file of outputs.
     """
 
     backend: str
@@ -151,6 +152,7 @@ class Identity(Struct, frozen=True, kw_only=True):
     template_args: dict[str, Any] = {}
     quantization: dict[str, Any] | None = None
     attempt: str | None = None
+    answers_by: list[str] = []
 
 
 class Prompting(Struct, frozen=True, kw_only=True):
@@ -185,7 +187,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def run_id(self) -> str:
-        return digest(self)[:16]
+        # The order of a schema's keys steers decoding, and `digest` is blind to order.
+        return digest([self, msgspec.json.encode(self.prompting.schema)])[:16]
 
 
 class Run(Struct, frozen=True, kw_only=True):

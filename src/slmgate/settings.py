@@ -47,7 +47,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Known: {', '.join(names[:30])}." if names else "None is defined."
 
 
-def convert(value: object, kind: type[T], place: Place) -> T:
+def convert(value: object, kind: type[T], place: Place, also_known: Iterable[str] = ()) -> T:
+    """`also_known` are keys that were taken out of `value` earlier, and may be what a misspelt one meant."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -55,7 +56,7 @@ def convert(value: object, kind: type[T], place: Place) -> T:
         for key in re.findall(r"\w+", path.rpartition("$")[2]):
             place /= key
         if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", cause):
-            known = _field_names(msgspec.inspect.type_info(kind), place.keys)
+            known = [*_field_names(msgspec.inspect.type_info(kind), place.keys), *also_known]
             raise ConfigError(f"{place / unknown[1]}: unknown key. {suggest(unknown[1], known)}") from None
         hint = ". Put it in quotes" if re.fullmatch(r"Expected `str.*got `(int|float|bool)`", cause) else ""
         raise ConfigError(f"{place}: {cause[0].lower()}{cause[1:]}{hint}.") from None

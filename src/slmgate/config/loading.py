@@ -1,0 +1,91 @@
+"""Finds slmgate.yaml and checks it whole."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from slmgate.config.device import DeviceSpec
+from slmgate.config.policy import Policy
+from slmgate.config.spec import Config, ModelSpec, PromptSpec, SuiteSpec, TaskSpec
+from slmgate.errors import ConfigError
+from slmgate.plugins import plugin_names
+from slmgate.settings import Place, convert, suggest
+
+T = TypeVar("T")
+
+CONFIG_NAMES = ("slmgate.yaml", "slmgate.yml")
+_SECTIONS = ("models", "defaults", "tasks", "suites", "gate", "device")
+_COMMON_MODEL_KEYS = set(ModelSpec.__struct_fields__) - {"options"}
+
+
+def find_config() -> Path | None:
+    here = Path.cwd()
+    candidates = (folder / name for folder in (here, *here.parents) for name in CONFIG_NAMES)
+    return next(filter(Path.is_file, candidates), None)
+
+
+def load_config(path: str | Path | None = None) -> Config:
+    """The named config, or else the one in the current folder or above, or else an empty one."""
+    found = Path(path).absolute() if path else find_config()
+    if found is None:
+        return Config()
+    from slmgate.config.yaml_file import read_yaml
+
+    document, place = read_yaml(found)
+    sections = _mapping(document, place)
+    for name in sections.keys() - _SECTIONS:
+        raise ConfigError(f"{place / name}: unknown key. {suggest(name, _SECTIONS)}")
+
+    def entries(section: str) -> list[tuple[str, dict[str, Any], Place]]:
+        named = _mapping(sections.get(section), place / section).items()
+        return [(name, _mapping(value, place / section / name), place / section / name) for name, value in named]
+
+    config = Config(
+        place=place,
+        models={name: _model(value, at) for name, value, at in entries("models")},
+        defaults={name: value for name, value, _ in entries("defaults")},
+        tasks={name: convert(value, TaskSpec, at) for name, value, at in entries("tasks")},
+        suites={name: convert(value, SuiteSpec, at) for name, value, at in entries("suites")},
+        gate=convert(_mapping(sections.get("gate"), place / "gate"), Policy, place / "gate"),
+        device=convert(_mapping(sections.get("device"), place / "device"), DeviceSpec, place / "device"),
+    )
+    _check_names(config)
+    return config
+
+
+def overridden(base: T, changes: dict[str, Any], place: Place) -> T:
+    """A copy of a section with some keys changed. Mappings merge; anything else is replaced."""
+    return convert(_merged(msgspec.to_builtins(base), changes), type(base), place)
+
+
+def _merged(base: Any, changes: Any) -> Any:
+    if isinstance(base, dict) and isinstance(changes, dict):
+        return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    return changes
+
+
+def _mapping(value: object, place: Place) -> dict[str, Any]:
+    return {} if value is None else convert(value, dict[str, Any], place)
+
+
+def _model(keys: dict[str, Any], place: Place) -> ModelSpec:
+    common = {key: value for key, value in keys.items() if key in _COMMON_MODEL_KEYS}
+    options = {key: value for key, value in keys.items() if key not in common}
+    if "adapter" in options:
+        common.setdefault("source", options["adapter"])
+    if isinstance(common.get("training_data"), str):
+        common["training_data"] = [common["training_data"]]
+    return convert({**common, "options": options}, ModelSpec, place)
+
+
+def _check_names(config: Config) -> None:
+    for backend in config.defaults:
+        if backend not in plugin_names("backend"):
+            hint = suggest(backend, plugin_names("backend"))
+            raise ConfigError(f"{config.place / 'defaults' / backend}: unknown backend. {hint}")
+    for name, task in config.tasks.items():
+        overridden(config.gate, task.gate, config.place / "tasks" / name / "gate")
+    for name, model in config.models.items():
+        for task_name, changes in model.tasks.items():
+            convert(changes, PromptSpec, config.place / "models" / name / "tasks" / task_name)

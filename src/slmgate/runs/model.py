@@ -1,0 +1,102 @@
+"""A model as the runner sees it: a pinned backend whose outputs go through the store."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from slmgate.backends.base import Answers, Backend
+from slmgate.config.spec import ModelSpec
+from slmgate.errors import UsageError
+from slmgate.progress import track
+from slmgate.records import Example, Generation, Identity, Prompting, Request, digest
+from slmgate.runs.prompts import build_prompting, build_requests
+from slmgate.runs.tasks import Task
+from slmgate.settings import Place
+from slmgate.store.store import Store
+
+OpenBackend = Callable[[ModelSpec, Place], Backend]
+
+
+def generation_keys(identity: Identity, requests: Sequence[Request]) -> list[str]:
+    """Keys are not sorted here: their order in tools and schemas reaches the model."""
+    model = digest(identity)
+    keys = []
+    for r in requests:
+        selectors = [getattr(r, field) for field in identity.answers_by]
+        inputs = (model, r.messages, r.decoding, r.tools, r.schema, r.grammar, r.repeat, selectors)
+        keys.append(hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:32])
+    return keys
+
+
+class Model:
+    def __init__(
+        self, name: str, spec: ModelSpec, place: Place, store: Store, open_backend: OpenBackend, *, resume: bool = False
+    ) -> None:
+        self.name = name
+        self.spec = spec
+        self.place = place
+        self.backend = open_backend(spec, place)
+        self.generated = 0
+        self._store = store
+        self._open_backend = open_backend
+        self._resume = resume
+
+    @cached_property
+    def identity(self) -> Identity:
+        identity = self.backend.identity()
+        if identity.pinned == "unpinned" and not self.spec.unpinned:
+            raise UsageError(
+                f"{self.name}: nothing tells which weights it serves. Name them with `weights:` in the config, "
+                "or accept that with `unpinned: true` or --allow-unpinned."
+            )
+        if identity.pinned == "verified" or identity.attempt:
+            return identity
+        server = digest([identity, self.name, self.spec.source, self.spec.options.get("name")])
+        return replace(identity, attempt=self._store.attempt(server, resume=self._resume))
+
+    def prompting(self, task: Task) -> Prompting:
+        return build_prompting(task, self.spec.tasks.get(task.name, {}), self.place / "tasks" / task.name)
+
+    def requests(self, task: Task, examples: Sequence[Example]) -> list[Request]:
+        return build_requests(self.prompting(task), task, examples)
+
+    def generate(self, requests: Sequence[Request], *, quiet: bool = False) -> list[Generation]:
+        """Asks only for what the store lacks, and commits each answer as it arrives."""
+        keys = generation_keys(self.identity, requests)
+        found = self._store.generations(keys)
+        missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in found}
+        if missing:
+            asked = list(missing)
+            with closing(self._answers(list(missing.values()), quiet)) as answers:
+                for index, answer in answers:
+                    key = asked[index]
+                    found[key] = answer if answer.failed else self._store.add_generation(key, answer)
+        generations = [found.get(key) or _UNANSWERED for key in keys]
+        self.generated += sum(key in missing for key in keys)
+        return generations
+
+    def ask(self, requests: Sequence[Request]) -> list[Generation]:
+        """Fresh answers that pass the store by."""
+        answers = dict(self._answers(requests, quiet=len(requests) < 2)) if requests else {}
+        return [answers.get(index, _UNANSWERED) for index in range(len(requests))]
+
+    def with_options(self, **options: Any) -> "Model":
+        """The same model under other settings of its backend. The caller closes it."""
+        spec = replace(self.spec, options=self.spec.options | options)
+        return Model(self.name, spec, self.place, self._store, self._open_backend, resume=self._resume)
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def _answers(self, requests: Sequence[Request], quiet: bool) -> Answers:
+        label = " on ".join(filter(None, [self.name, requests[0].task]))
+        with closing(self.backend.generate(requests)) as answers:
+            yield from answers if quiet else track(answers, label, len(requests))
+
+
+_UNANSWERED = Generation.failure("the backend gave no answer")

@@ -1,0 +1,159 @@
+"""Runs models on tasks, and stores each run under its manifest."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
+
+from slmgate.backends.base import Backend
+from slmgate.config.loading import load_config
+from slmgate.config.spec import ModelSpec
+from slmgate.errors import UsageError
+from slmgate.progress import track
+from slmgate.records import Example, Manifest, Outcome, Prompting, Run, Selection, digest
+from slmgate.runs.model import Model
+from slmgate.runs.options import RunOptions
+from slmgate.runs.prompts import build_requests
+from slmgate.runs.scoring import Scoring
+from slmgate.runs.sources import find_model, open_backend, takes_option
+from slmgate.runs.stored_model import StoredModel
+from slmgate.runs.tasks import Task, find_suite, prepare_tasks
+from slmgate.settings import Place, suggest
+from slmgate.store.store import Store
+
+Watch = Callable[[list[Outcome]], bool]
+
+PACK_SUFFIX = ".slmpack"
+_EXAMPLES_BETWEEN_LOOKS = 32
+
+
+class Runner:
+    """Holds the config, the store and the models of one command."""
+
+    def __init__(self, options: RunOptions) -> None:
+        for unknown in options.keys() - RunOptions.__annotations__.keys():
+            raise UsageError(f"Unknown option {unknown!r}. {suggest(unknown, RunOptions.__annotations__)}")
+        self.options = options
+        self.config = load_config(options.get("config"))
+        self.suite = find_suite(self.config, options)
+        self._cleanup = ExitStack()
+        self._models: dict[str, Model] = {}
+        self._scorings: dict[Task, Scoring] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @cached_property
+    def store(self) -> Store:
+        return self._cleanup.enter_context(Store(self.config.store_folder))
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return prepare_tasks(self.config, self.options)
+
+    def scoring(self, task: Task) -> Scoring:
+        if task not in self._scorings:
+            self._scorings[task] = Scoring(task, self.model)
+        return self._scorings[task]
+
+    def model(self, reference: str | Path) -> Model:
+        """A name from the config, a source, a run id or a packed run."""
+        reference = str(reference)
+        if reference not in self._models:
+            runs = self._stored_runs(reference)
+            self._models[reference] = self.stored_model(runs) if runs else self._live_model(reference)
+        return self._models[reference]
+
+    def stored_model(self, runs: Sequence[Run]) -> Model:
+        """The model behind stored runs, one to a task. Their headers are enough."""
+        model = StoredModel(runs, self.store, lambda: self._live_model(runs[0].model))
+        return self._cleanup.enter_context(closing(model))
+
+    def run(self, model: Model, task: Task, watch: Watch | None = None) -> Run:
+        """Scores always come afresh from the stored outputs.
+
+        With `watch`, examples are visited in a seeded order. It sees each next few outcomes, and True from it
+        ends the run, which then holds only those that were visited.
+        """
+        scoring, prompting, identity = self.scoring(task), model.prompting(task), model.identity
+        generated_before = model.generated
+        if watch is None:
+            outcomes = self._outcomes(model, prompting, task, task.examples)
+        else:
+            visits = self._visit(model, prompting, task, watch)
+            seen = {o.example.id: o for o in track(visits, f"{model.name} on {task.name}", len(task.examples))}
+            outcomes = [seen[example.id] for example in task.examples if example.id in seen]
+        asked = len(outcomes) * prompting.repeats
+        generated = min(asked, model.generated - generated_before)
+        manifest = Manifest(
+            model=identity,
+            prompting=prompting,
+            dataset_sha256=task.dataset.sha256,
+            selection=Selection(task.split, task.limit, len(outcomes), digest([o.example.id for o in outcomes])),
+            scorers=scoring.manifest(),
+        )
+        run = Run(
+            id=manifest.run_id,
+            model=model.name,
+            task=task.name,
+            outcomes=outcomes,
+            manifest=manifest,
+            dataset=task.dataset.label,
+            time=now(),
+            generated=generated,
+            reused=asked - generated,
+        )
+        self.store.save_run(run)
+        return run
+
+    def _outcomes(
+        self, model: Model, prompting: Prompting, task: Task, examples: list[Example], quiet: bool = False
+    ) -> list[Outcome]:
+        generations = model.generate(build_requests(prompting, task, examples), quiet=quiet)
+        repeats = prompting.repeats
+        grouped = [generations[start : start + repeats] for start in range(0, len(generations), repeats)]
+        return self.scoring(task).outcomes(examples, grouped)
+
+    def _visit(self, model: Model, prompting: Prompting, task: Task, watch: Watch) -> Iterator[Outcome]:
+        # Whole steps, so that what is seen does not depend on which answers come back first.
+        order = random.Random(task.policy.seed).sample(task.examples, len(task.examples))
+        step = max(_EXAMPLES_BETWEEN_LOOKS, int(model.spec.options.get("concurrency") or 0))
+        for start in range(0, len(order), step):
+            outcomes = self._outcomes(model, prompting, task, order[start : start + step], quiet=True)
+            yield from outcomes
+            if watch(outcomes):
+                return
+
+    def _stored_runs(self, reference: str) -> list[Run]:
+        if reference in self.config.models:
+            return []
+        if reference.endswith(PACK_SUFFIX):
+            from slmgate.store.packs import unpack
+
+            return unpack(self.store, Path(reference))
+        run_id = None if Path(reference).exists() else self.store.find_run(reference)
+        return [run for run in self.store.headers() if run.id == run_id] if run_id else []
+
+    def _live_model(self, reference: str) -> Model:
+        name, spec, place = find_model(self.config, reference)
+        if (concurrency := self.options.get("concurrency")) and takes_option(spec, place, "concurrency"):
+            spec = replace(spec, options=spec.options | {"concurrency": concurrency})
+        if self.options.get("allow_unpinned"):
+            spec = replace(spec, unpinned=True)
+        model = Model(name, spec, place, self.store, self._open_backend, resume=self.options.get("resume", False))
+        return self._cleanup.enter_context(closing(model))
+
+    def _open_backend(self, spec: ModelSpec, place: Place) -> Backend:
+        return open_backend(spec, place)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")

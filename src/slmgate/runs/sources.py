@@ -1,0 +1,67 @@
+"""From a model's name or source to its backend."""
+
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from slmgate.backends.base import Backend
+from slmgate.config.spec import Config, ModelSpec
+from slmgate.errors import UsageError
+from slmgate.plugins import load_plugin
+from slmgate.settings import Place, convert, suggest
+
+_OUTPUT_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|xlsx|parquet)(\.\w+)?$", re.IGNORECASE)
+
+
+def _is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
+
+
+def find_model(config: Config, reference: str) -> tuple[str, ModelSpec, Place]:
+    """The name to show, the settings with their backend and its defaults, and where they were written."""
+    if reference in config.models:
+        name, spec, place = reference, config.models[reference], config.place / "models" / reference
+    else:
+        name, spec = _bare_source(config, reference)
+        place = config.place / "defaults" / _backend_of(spec.source, Place())
+    backend = spec.backend or _backend_of(spec.source, place)
+    options = config.defaults.get(backend, {}) | spec.options
+    source, _, served_name = spec.source.partition("#") if _is_url(spec.source) else (spec.source, "", "")
+    if served_name:
+        options["name"] = served_name
+    return name, replace(spec, source=source, backend=backend, options=options), place
+
+
+def _bare_source(config: Config, source: str) -> tuple[str, ModelSpec]:
+    if _is_url(source):
+        # A key may stand in the user part, the path or the query.
+        parts = urlsplit(source)
+        return parts.fragment or parts.netloc.rpartition("@")[2], ModelSpec(source=source)
+    if (path := Path(source).expanduser()).exists():
+        return source, ModelSpec(source=str(path.absolute()))
+    if "/" not in source and not path.suffix:
+        known = f" {suggest(source, config.models)}" if config.models else ""
+        raise UsageError(f"{source!r} is no model in the config, file, folder, Hub id or stored run.{known}")
+    return source, ModelSpec(source=source)
+
+
+def _backend_of(source: str, place: Place) -> str:
+    if _is_url(source):
+        return "openai"
+    if place.path(source).is_dir():
+        return "transformers"
+    if source.lower().endswith(".gguf"):
+        return "llamacpp"
+    return "recorded" if _OUTPUT_FILE.search(source) else "transformers"
+
+
+def takes_option(spec: ModelSpec, place: Place, option: str) -> bool:
+    return option in load_plugin("backend", str(spec.backend), place / "backend").Settings.__struct_fields__
+
+
+def open_backend(spec: ModelSpec, place: Place) -> Backend:
+    kind: type[Backend] = load_plugin("backend", str(spec.backend), place / "backend")
+    common = set(ModelSpec.__struct_fields__) - {"options"}
+    return kind(convert({**spec.options, "source": spec.source}, kind.Settings, place, also_known=common), place)

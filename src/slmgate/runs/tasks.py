@@ -1,0 +1,113 @@
+"""Turns WORK (a suite, a task or a file) into tasks with their examples."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from slmgate.config.loading import overridden
+from slmgate.config.policy import Policy
+from slmgate.config.spec import Config, SuiteSpec, TaskSpec
+from slmgate.data.loading import load_dataset, ready_task
+from slmgate.data.selection import select
+from slmgate.errors import ConfigError, DataError, UsageError
+from slmgate.files.text import read_text
+from slmgate.records import Dataset, Example, Split
+from slmgate.runs.options import RunOptions
+from slmgate.settings import Place, convert, suggest
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    name: str
+    spec: TaskSpec
+    place: Place
+    dataset: Dataset
+    examples: list[Example]
+    split: Split
+    limit: int | None
+    schema: dict[str, Any] | None
+    policy: Policy
+
+
+def find_suite(config: Config, options: RunOptions) -> SuiteSpec | None:
+    if (name := options.get("suite")) is None:
+        return None
+    if options.get("task") or options.get("data"):
+        raise UsageError("--suite goes with neither --task nor --data.")
+    if name not in config.suites:
+        raise UsageError(f"Unknown suite {name!r}. {suggest(name, config.suites)}")
+    return config.suites[name]
+
+
+def prepare_tasks(config: Config, options: RunOptions) -> list[Task]:
+    """Smoke tasks come first. With no WORK named, every task in the config."""
+    _check_overrides(config)
+    suite = find_suite(config, options)
+    split = options.get("split") or (suite.split if suite else "dev")
+    limit = options.get("limit") or (suite.limit if suite else None)
+    tasks = []
+    for name, spec in _specs(config, suite, options):
+        if scorer := options.get("scorer"):
+            spec = replace(spec, scorers=(scorer,))
+        if max_tokens := options.get("max_tokens"):
+            spec = replace(spec, decoding=replace(spec.decoding, max_tokens=max_tokens))
+        tasks.append(_prepare(config, name, spec, *(("all", None) if spec.smoke else (split, limit))))
+    return sorted(tasks, key=lambda task: not task.spec.smoke)
+
+
+def _specs(config: Config, suite: SuiteSpec | None, options: RunOptions) -> list[tuple[str | None, TaskSpec]]:
+    task, data = options.get("task"), options.get("data")
+    if data is not None:
+        reference = str(Path(data).absolute() if Path(data).is_file() else data)
+        if task is not None:
+            return [(task, replace(_named(config, task, Place()), data=reference))]
+        return [(None, convert({**(ready_task(reference, config.root) or {}), "data": reference}, TaskSpec, Place()))]
+    place = config.place / "suites" / str(options.get("suite")) / "tasks" if suite else Place()
+    names = suite.tasks if suite else config.tasks if task is None else [task]
+    if not names:
+        raise ConfigError(f"{place}: no task to run. Name the work with --suite, --task or --data.")
+    return [(name, _named(config, name, place)) for name in dict.fromkeys(names)]
+
+
+def _named(config: Config, name: str, place: Place) -> TaskSpec:
+    if name in config.tasks:
+        return config.tasks[name]
+    if ready := ready_task(name, config.root):
+        return convert({"data": name, **ready}, TaskSpec, place)
+    raise ConfigError(f"{place}: unknown task {name!r}. {suggest(name, [*config.tasks, 'smoke'])}")
+
+
+def _check_overrides(config: Config) -> None:
+    for model, spec in config.models.items():
+        for task in spec.tasks:
+            _named(config, task, config.place / "models" / model / "tasks" / task)
+
+
+def _prepare(config: Config, name: str | None, spec: TaskSpec, split: Split, limit: int | None) -> Task:
+    dataset = load_dataset(spec.data, config.root)
+    name = name or dataset.name
+    place = config.place / "tasks" / name
+    examples = select(dataset, split, limit)
+    if not examples:
+        raise DataError(f"{dataset.label} has no examples in the split {split!r}.")
+    return Task(
+        name=name,
+        spec=spec,
+        place=place,
+        dataset=dataset,
+        examples=examples,
+        split=split,
+        limit=limit,
+        schema=_read_schema(place.path(spec.schema)) if spec.schema else None,
+        policy=overridden(config.gate, spec.gate, place / "gate"),
+    )
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(read_text(path), type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DataError(f"{path}: not a JSON Schema: {error}.") from None

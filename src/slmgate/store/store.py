@@ -1,0 +1,207 @@
+"""Generations by key and runs by id, in one SQLite file that several processes may share."""
+
+import hashlib
+import sqlite3
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from slmgate.errors import StoreError, UsageError
+from slmgate.records import Example, Generation, Manifest, Outcome, Run
+from slmgate.store.schema import FORMAT, migrate, stored_format
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_BUSY_SECONDS = 120
+_KEYS_PER_QUERY = 900
+_SHORTEST_ID = 6
+_HEADER = "SELECT id, model, task, dataset, time, manifest FROM stored_runs"
+
+
+class _StoredOutcome(msgspec.Struct, omit_defaults=True):
+    """An outcome with its generations as keys. A failed generation has no key, and stands whole."""
+
+    generations: list[str | Generation] = []
+    scores: dict[str, float] = {}
+    extracted: Any = None
+    reason: str | None = None
+    failure: str | None = None
+    error: str | None = None
+
+
+_decode_generation = msgspec.json.Decoder(Generation).decode
+_decode_example = msgspec.json.Decoder(Example).decode
+_decode_outcome = msgspec.json.Decoder(_StoredOutcome).decode
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _explained(method: Callable[Concatenate["Store", P], T]) -> Callable[Concatenate["Store", P], T]:
+    @wraps(method)
+    def call(store: "Store", /, *arguments: P.args, **options: P.kwargs) -> T:
+        try:
+            return method(store, *arguments, **options)
+        except (sqlite3.Error, OSError, msgspec.DecodeError, StoreError) as error:
+            if isinstance(error.__cause__, sqlite3.Error | OSError | msgspec.DecodeError | StoreError):
+                raise
+            raise StoreError(
+                f"The store {store.path} cannot be used: {error}. SLMGATE_HOME can name another folder."
+            ) from error
+
+    return call
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / "store.sqlite"
+        self._open()
+
+    @_explained
+    def _open(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
+        # With a write-ahead log, this survives any crash of ours; a power cut can lose only the newest outputs.
+        self.db.execute("PRAGMA synchronous = NORMAL")
+        if stored_format(self.db) < FORMAT:
+            from filelock import FileLock
+
+            # Changing the journal does not wait for other processes, as a transaction would.
+            with FileLock(self.folder / "store.lock"):
+                self.db.execute("PRAGMA journal_mode = WAL")
+                with self.transaction():
+                    migrate(self.db)
+
+    def close(self) -> None:
+        self.db.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        if self.db.in_transaction:
+            yield
+            return
+        self.db.execute("BEGIN IMMEDIATE")
+        with self.db:
+            yield
+
+    @_explained
+    def generations(self, keys: Iterable[str]) -> dict[str, Generation]:
+        """Those of the keys that are stored."""
+        wanted = sorted(set(keys))
+        found = {}
+        for start in range(0, len(wanted), _KEYS_PER_QUERY):
+            some = wanted[start : start + _KEYS_PER_QUERY]
+            query = f"SELECT key, body FROM stored_generations WHERE key IN ({','.join('?' * len(some))})"
+            for key, body in self.db.execute(query, some):
+                found[key] = replace(_decode_generation(body), key=key)
+        return found
+
+    @_explained
+    def add_generation(self, key: str, generation: Generation) -> Generation:
+        """Commits the generation, and returns the one that stands: the first that was stored under its key."""
+        body = _json(replace(generation, key=""))
+        added = self.db.execute("INSERT OR IGNORE INTO stored_generations VALUES (?, ?)", (key, body)).rowcount
+        return replace(generation, key=key) if added else self.generations([key])[key]
+
+    @_explained
+    def attempt(self, server: str, *, resume: bool) -> str:
+        """A new attempt at a server whose weights are not verified or, to resume, its last one."""
+        with self.transaction():
+            self.db.execute(
+                f"INSERT OR {'IGNORE' if resume else 'REPLACE'} INTO stored_attempts VALUES (?, ?)",
+                (server, uuid.uuid4().hex[:16]),
+            )
+            return str(self.db.execute("SELECT attempt FROM stored_attempts WHERE server = ?", (server,)).fetchone()[0])
+
+    @_explained
+    def save_run(self, run: Run) -> None:
+        """Its keyed generations must be stored already. A run saved again keeps its first names and time."""
+        assert run.manifest is not None
+        bodies = [_json(_stored(outcome)) for outcome in run.outcomes]
+        sha256 = hashlib.sha256("\n".join(bodies).encode()).hexdigest()
+        query = "SELECT 1 FROM stored_runs WHERE id = ? AND outcomes_sha256 = ?"
+        if self.db.execute(query, (run.id, sha256)).fetchone():
+            return
+        examples = [outcome.example for outcome in run.outcomes]
+        with self.transaction():
+            self.db.execute(
+                "INSERT INTO stored_runs VALUES (?, ?, ?, ?, ?, ?, ?) "
+                "ON CONFLICT (id) DO UPDATE SET outcomes_sha256 = excluded.outcomes_sha256",
+                (run.id, run.model, run.task, run.dataset, run.time, _json(run.manifest), sha256),
+            )
+            self.db.executemany(
+                "INSERT OR IGNORE INTO stored_examples VALUES (?, ?, ?)",
+                ((run.manifest.dataset_sha256, example.id, _json(example)) for example in examples),
+            )
+            self.db.execute("DELETE FROM stored_outcomes WHERE run = ?", (run.id,))
+            self.db.executemany(
+                "INSERT INTO stored_outcomes VALUES (?, ?, ?, ?)",
+                ((run.id, position, examples[position].id, body) for position, body in enumerate(bodies)),
+            )
+
+    @_explained
+    def headers(self) -> list[Run]:
+        """Every run without its outcomes, oldest first."""
+        return [_header(row) for row in self.db.execute(f"{_HEADER} ORDER BY time, rowid")]
+
+    @_explained
+    def find_run(self, prefix: str) -> str | None:
+        """The id of the run that starts with `prefix`."""
+        if len(prefix) < _SHORTEST_ID:
+            return None
+        query = "SELECT id FROM stored_runs WHERE substr(id, 1, ?) = ?"
+        ids: list[str] = [row[0] for row in self.db.execute(query, (len(prefix), prefix))]
+        if len(ids) > 1:
+            raise UsageError(f"Several runs start with {prefix}: {', '.join(ids)}.")
+        return ids[0] if ids else None
+
+    @_explained
+    def load_run(self, prefix: str) -> Run:
+        if (run_id := self.find_run(prefix)) is None:
+            raise UsageError(f"The store {self.folder} has no run {prefix!r}. `slmgate runs` lists them.")
+        run = _header(self.db.execute(f"{_HEADER} WHERE id = ?", (run_id,)).fetchone())
+        assert run.manifest is not None
+        rows = self.db.execute(
+            "SELECT e.body, o.body FROM stored_outcomes o "
+            "JOIN stored_examples e ON e.dataset_sha256 = ? AND e.id = o.example WHERE o.run = ? ORDER BY o.position",
+            (run.manifest.dataset_sha256, run_id),
+        )
+        stored = [(_decode_example(example), _decode_outcome(body)) for example, body in rows]
+        keys = {key for _, outcome in stored for key in outcome.generations if isinstance(key, str)}
+        generations = self.generations(keys)
+        if len(stored) != run.manifest.selection.n or len(generations) != len(keys):
+            raise StoreError(f"a part of run {run_id} is missing")
+        return replace(run, outcomes=[_restored(example, outcome, generations) for example, outcome in stored])
+
+
+def _header(row: Sequence[str]) -> Run:
+    run_id, model, task, dataset, time, manifest = row
+    decoded = msgspec.json.decode(manifest, type=Manifest)
+    return Run(id=run_id, model=model, task=task, dataset=dataset, time=time, manifest=decoded, outcomes=[])
+
+
+def _stored(outcome: Outcome) -> _StoredOutcome:
+    generations = [generation.key or generation for generation in outcome.generations]
+    return _StoredOutcome(
+        generations, outcome.scores, outcome.extracted, outcome.reason, outcome.failure, outcome.error
+    )
+
+
+def _restored(example: Example, stored: _StoredOutcome, by_key: dict[str, Generation]) -> Outcome:
+    generations = [by_key[entry] if isinstance(entry, str) else entry for entry in stored.generations]
+    return Outcome(example, generations, stored.scores, stored.extracted, stored.reason, stored.failure, stored.error)
