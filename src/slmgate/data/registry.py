@@ -1,0 +1,150 @@
+"""Released datasets: `datasets/NAME/vN.jsonl` holds the examples, and `vN.meta.json` their hash and origin."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from slmgate.data.hashing import content_hash
+from slmgate.errors import DataError, UsageError
+from slmgate.files.rows import read_rows
+from slmgate.files.text import open_bytes
+from slmgate.files.writing import replacing
+from slmgate.records import Dataset, Example
+from slmgate.settings import suggest
+
+FORMAT = 1
+FOLDER = "datasets"
+_NAME = r"\w(?:[\w.-]{0,98}\w)?"
+_REFERENCE = re.compile(rf"({_NAME})(?:@v?([0-9]{{1,9}}|latest))?")
+_FILE = re.compile(r"v([1-9][0-9]*)\.(jsonl|meta\.json)")
+_FIELDS = ("id", "input", "expected", "slices", "source", "label_version")
+
+
+class Notes(Struct, frozen=True, kw_only=True):
+    """What a version hands on to the next: how examples are split and sliced, and the task that fits them."""
+
+    heldout: float = 0.2
+    length_buckets: tuple[int, ...] = ()
+    task: dict[str, Any] | None = None
+
+
+class Meta(Notes, frozen=True, kw_only=True):
+    format: int = FORMAT
+    name: str
+    version: int
+    sha256: str
+    n: int
+    origin: dict[str, Any] = {}
+
+
+class Registry:
+    def __init__(self, root: Path) -> None:
+        self.folder = root / FOLDER
+
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self.folder.glob("*") if self.versions(path.name))
+
+    def versions(self, name: str) -> list[int]:
+        """Either file makes a version, so that one which lost the other is refused and not passed over."""
+        found = (_FILE.fullmatch(path.name) for path in (self.folder / name).glob("v*"))
+        return sorted({int(match[1]) for match in found if match})
+
+    def path(self, name: str, version: int) -> Path:
+        return self.folder / name / f"v{version}.jsonl"
+
+    def find(self, reference: str) -> tuple[str, int] | None:
+        """The name and version meant by `name@3` or `name`, if there is a dataset of that name."""
+        match = _REFERENCE.fullmatch(reference)
+        versions = self.versions(match[1]) if match else []
+        if not match or not versions:
+            return None
+        version = int(match[2]) if match[2] and match[2].isdigit() else versions[-1]
+        if version not in versions:
+            raise DataError(f"{match[1]} has no version {version}. Its versions: {', '.join(map(str, versions))}.")
+        return match[1], version
+
+    def resolve(self, reference: str) -> tuple[str, int]:
+        if found := self.find(reference):
+            return found
+        raise DataError(f"{self.folder} has no dataset {reference!r}. {suggest(reference, self.names())}")
+
+    def meta(self, name: str, version: int) -> Meta:
+        path = _meta_path(self.path(name, version))
+        try:
+            with open_bytes(path) as stream:
+                meta = msgspec.json.decode(stream.read().removeprefix(b"\xef\xbb\xbf"), type=Meta)
+        except (msgspec.DecodeError, UnicodeError, DataError) as error:
+            raise _edited(name, version, path, f"its record is unreadable ({error})") from None
+        if meta.format > FORMAT:
+            raise DataError(f"{path} was written by a newer slmgate. Upgrade to read it.")
+        return meta
+
+    def load(self, name: str, version: int) -> Dataset:
+        """Checks the hash every time."""
+        path, meta = self.path(name, version), self.meta(name, version)
+        try:
+            examples = [_from_row(row.values) for row in read_rows(path)]
+        except (DataError, msgspec.ValidationError) as error:
+            raise _edited(name, version, path, f"it is unreadable ({error})") from None
+        if content_hash(examples) != meta.sha256:
+            raise _edited(name, version, path, "its content no longer has the hash that was recorded")
+        return Dataset(name, version, meta.sha256, examples)
+
+    def history(self, name: str) -> Iterator[Dataset]:
+        return (self.load(name, version) for version in self.versions(name))
+
+    def publish(self, name: str, examples: list[Example], notes: Notes, origin: dict[str, Any]) -> Meta:
+        self.check_name(name)
+        version = max(self.versions(name), default=0) + 1
+        handed_on = {field: getattr(notes, field) for field in Notes.__struct_fields__}
+        meta = Meta(
+            name=name, version=version, sha256=content_hash(examples), n=len(examples), origin=origin, **handed_on
+        )
+        path = self.path(name, version)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(_meta_path(path)) as record, replacing(path) as lines:
+            record.write_bytes(msgspec.json.format(msgspec.json.encode(meta), indent=2) + b"\n")
+            with lines.open("wb") as file:
+                file.writelines(msgspec.json.format(msgspec.json.encode(to_row(e)), indent=0) + b"\n" for e in examples)
+        return meta
+
+    def check_name(self, name: str) -> None:
+        if not re.fullmatch(_NAME, name):
+            raise UsageError(f"{name!r} cannot name a dataset. Use up to 100 letters, digits, '-', '_' and '.'.")
+        for other in self.names():
+            if other != name and other.casefold() == name.casefold():
+                raise UsageError(f"{name!r} and {other!r} would share a folder on Windows and macOS. Use {other!r}.")
+
+
+def released_at(path: Path) -> tuple[Registry, str, int] | None:
+    """A released file is checked and split as such, also when it is named by its path."""
+    path = Path(os.path.abspath(path))  # noqa: PTH100 (a link keeps its own name)
+    match = _FILE.fullmatch(path.name)
+    if match and path.parent.parent.name == FOLDER and _meta_path(path).exists():
+        return Registry(path.parents[2]), path.parent.name, int(match[1])
+    return None
+
+
+def to_row(example: Example) -> dict[str, Any]:
+    row = {field: value for field in _FIELDS if (value := getattr(example, field)) is not None}
+    return row | ({"heldout": True} if example.split == "heldout" else {}) | dict(sorted(example.extra.items()))
+
+
+def _from_row(values: dict[str, Any]) -> Example:
+    known = {field: values.pop(field) for field in _FIELDS if field in values}
+    split = "heldout" if values.pop("heldout", False) else "dev"
+    return msgspec.convert({**known, "split": split, "extra": values}, Example)
+
+
+def _meta_path(path: Path) -> Path:
+    return path.with_suffix(".meta.json")
+
+
+def _edited(name: str, version: int, path: Path, cause: str) -> DataError:
+    fix = f"Restore it from version control, and publish changes with `slmgate data add FILE --name {name}`."
+    return DataError(f"{name}@{version} was edited after its release: {path}: {cause}. {fix}")

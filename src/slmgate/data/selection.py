@@ -1,0 +1,66 @@
+"""Which examples a run holds, and which are held out."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable
+
+from slmgate.data.chat import text_of
+from slmgate.errors import DataError
+from slmgate.records import INCIDENT, Dataset, Example, Split, digest
+
+
+def select(dataset: Dataset, split: Split, limit: int | None) -> list[Example]:
+    """The split's examples in their order. A limit keeps every incident, and fills up with a stratified sample."""
+    examples = [example for example in dataset.examples if split in ("all", example.split)]
+    if not examples:
+        cause = "a plain file is all dev" if dataset.version is None else "see `slmgate data show`"
+        raise DataError(f"{dataset.label} has no examples in the split {split}: {cause}.")
+    if limit is None or limit >= len(examples):
+        return examples
+    incidents = {example.id for example in examples if INCIDENT in example.slices}
+    others = _stratified_order(example for example in examples if example.id not in incidents)
+    # However many incidents there are, they never crowd out more than half of the sample.
+    chosen = incidents.union(others[: max(limit - len(incidents), limit // 2)])
+    return [example for example in examples if example.id in chosen]
+
+
+def _stratified_order(examples: Iterable[Example]) -> list[str]:
+    """Ids in an order whose every start holds each set of slices in proportion, so a larger limit only adds."""
+    strata: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for example in examples:
+        strata[example.slices].append(example.id)
+    places = {}
+    for slices, ids in strata.items():
+        offset = draw("stratum", *slices)
+        for rank, name in enumerate(sorted(ids, key=lambda name: draw("limit", name))):
+            places[name] = (rank + offset) / len(ids)
+    return sorted(places, key=places.__getitem__)
+
+
+def draw(*keys: str) -> float:
+    """A number in [0, 1) that looks random and depends only on the keys."""
+    return int.from_bytes(hashlib.sha256("\0".join(keys).encode()).digest()[:6]) / 2**48
+
+
+def question_key(example: Example) -> str:
+    """The same for examples that ask the same, whatever their ids, labels, case and spacing."""
+    asked = example.input
+    turns = [asked] if isinstance(asked, str) else [text_of(turn) for turn in asked if turn["role"] != "system"]
+    return " ".join(" ".join(turns).casefold().split())
+
+
+def check_fewshot(shots: Dataset, evaluated: Dataset) -> None:
+    """Refuses shots that are in any split of the evaluated dataset: the prompt would give their answers away."""
+    shown = {_asked(shot): shot for shot in shots.examples}
+    questions = {question for question, _ in shown}
+    for example in evaluated.examples:
+        if question_key(example) in questions and (shot := shown.get(_asked(example))):
+            raise DataError(
+                f"The few-shot example {shot.id!r} of {shots.label} is also in the {example.split} split of "
+                f"{evaluated.label}, as {example.id!r}. Take few-shot examples from data that is never evaluated."
+            )
+
+
+def _asked(example: Example) -> tuple[str, str]:
+    """One wording with other choices is another question."""
+    return question_key(example), digest(example.extra.get("choices"))

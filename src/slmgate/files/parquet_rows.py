@@ -1,0 +1,38 @@
+"""Rows of Parquet."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from slmgate.errors import DataError, MissingExtraError
+from slmgate.files.rows import Reading, SourceRow
+from slmgate.limits import MAX_UNPACKED_BYTES
+
+_BATCH_ROWS = 1024
+
+
+def pyarrow_module() -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise MissingExtraError.naming("Parquet", "parquet") from None
+    return pyarrow
+
+
+def read(path: Path, reading: Reading, bounded: bool = True) -> Iterator[SourceRow]:
+    pyarrow = pyarrow_module()
+    number = unpacked = 0
+    try:
+        with path.open("rb") as stream:
+            for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(_BATCH_ROWS, use_threads=False):
+                unpacked += batch.nbytes
+                if bounded and unpacked > MAX_UNPACKED_BYTES:
+                    raise DataError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Take a sample of it.")
+                # Through JSON, so that dates, decimals and NaN become what a JSON Lines export would hold.
+                for values in msgspec.json.decode(msgspec.json.encode(batch.to_pylist(), enc_hook=str)):
+                    number += 1
+                    yield SourceRow(number, values)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"{path} is not a Parquet file that can be read: {error}") from None

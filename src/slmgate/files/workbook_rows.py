@@ -1,0 +1,73 @@
+"""Rows of an Excel or OpenDocument workbook."""
+
+import datetime
+import io
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+from slmgate.errors import DataError
+from slmgate.files.grid import Line, rows_under_header
+from slmgate.files.rows import Reading, SourceRow, row_error
+from slmgate.files.text import open_bytes, unix_lines
+from slmgate.limits import MAX_UNPACKED_BYTES
+from slmgate.settings import suggest
+
+_EXCEL_DIGITS = 15
+
+
+def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
+    return rows_under_header(path, _lines(path, _choose(path, read_sheets(path), reading.sheet)), reading.columns)
+
+
+def read_sheets(path: Path) -> dict[str, list[list[Any]]]:
+    """The cells of each visible sheet, from A1."""
+    with open_bytes(path) as stream:
+        data = io.BytesIO(stream.read())
+    try:
+        if zipfile.is_zipfile(data) and sum(m.file_size for m in zipfile.ZipFile(data).filelist) > MAX_UNPACKED_BYTES:
+            raise DataError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Take a sample of it.")
+        data.seek(0)
+        book = CalamineWorkbook.from_filelike(data)
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        return {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise DataError(f"{path} is not a workbook that can be read: {error}.") from None
+
+
+def _choose(path: Path, sheets: dict[str, list[list[Any]]], asked: str | None) -> list[list[Any]]:
+    """The sheet asked for, or the only one with a table. A single column beside a table is taken for notes."""
+    if asked:
+        if asked not in sheets:
+            raise DataError(f"{path} has no sheet {asked!r}. {suggest(asked, sheets)}")
+        return sheets[asked]
+    widths = {name: max((len(row) - row.count("") for row in rows), default=0) for name, rows in sheets.items()}
+    tables = [name for name in sheets if widths[name] > 1] or [name for name in sheets if widths[name]]
+    if len(tables) > 1:
+        fix = "Name one with `slmgate data add --sheet`, or save it by itself."
+        raise DataError(f"{path} has a table on several sheets: {', '.join(tables)}. {fix}")
+    return sheets[tables[0]] if tables else []
+
+
+def _lines(path: Path, rows: list[list[Any]]) -> Iterator[Line]:
+    margin = min((next(i for i, cell in enumerate([*row, 0]) if cell != "") for row in rows), default=0)
+    for number, row in enumerate(rows, 1):
+        for cell in row:
+            if isinstance(cell, int | float) and abs(cell) >= 10**_EXCEL_DIGITS:
+                cause = f"{cell:.0f} is stored as a number, of which Excel keeps {_EXCEL_DIGITS} digits."
+                raise row_error(path, number, f"{cause} Format the column as text and enter it again.")
+        yield number, [cell_text(cell) for cell in row[margin:]]
+
+
+def cell_text(cell: Any) -> str:
+    """As the cell would be typed: 12 and not 12.0, 0.3 and not 0.30000000000000004."""
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, float):
+        return f"{cell:.{_EXCEL_DIGITS}g}"
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
+        return str(cell.date())
+    return unix_lines(str(cell))
