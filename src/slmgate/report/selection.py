@@ -1,5 +1,6 @@
 """Which rows and examples a short report shows, and the axis that intervals are drawn on."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -28,6 +29,10 @@ def row_levels(decision: Decision) -> dict[RowKey, Level]:
     return {key(reason): reason.level for reason in reversed(ordered_reasons(decision))}
 
 
+def leads(row: Row) -> bool:
+    return (row.metric, row.slice) == (SCORE, OVERALL)
+
+
 def loss(row: Row) -> float:
     return (row.delta or 0.0) * (1 if row.lower_is_better else -1)
 
@@ -47,18 +52,28 @@ def by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return dict(tasks)
 
 
-def notable_rows(decision: Decision, limit: int) -> list[Row]:
-    """At most `limit` rows in the decision's order. A detail metric's slices count only where they are gated."""
+def main_rows(decision: Decision) -> list[Row]:
+    """All rows but those of a detail metric in a slice, unless the gate rests on them."""
+    named = row_levels(decision)
+    return [r for r in decision.rows if r.metric == SCORE or r.slice == OVERALL or r.critical or key(r) in named]
+
+
+def by_concern(rows: Iterable[Row], decision: Decision) -> list[Row]:
+    """Each task's overall score, then what blocks, what warns, what is critical and what fell most."""
     levels = row_levels(decision)
 
     def concern(row: Row) -> tuple[object, ...]:
-        level = levels.get(key(row), "note")
-        leads = (row.metric, row.slice) == (SCORE, OVERALL)
-        return not leads, LEVELS.index(level), not row.critical, _VERDICTS_BY_CONCERN.index(row.verdict), -loss(row)
+        level = LEVELS.index(levels.get(key(row), "note"))
+        return not leads(row), level, not row.critical, _VERDICTS_BY_CONCERN.index(row.verdict), -loss(row)
 
-    rows = [row for row in decision.rows if row.metric == SCORE or row.slice == OVERALL or row.critical]
-    kept = {key(row) for row in sorted(rows, key=concern)[:limit]}
-    return [row for row in rows if key(row) in kept]
+    return sorted(rows, key=concern)
+
+
+def notable_rows(decision: Decision, limit: int) -> list[Row]:
+    """The `limit` main rows of most concern, in the decision's order."""
+    rows = main_rows(decision)
+    kept = set(by_concern(rows, decision)[:limit])
+    return [row for row in rows if row in kept]
 
 
 def notable_changes(decision: Decision) -> list[Change]:
@@ -78,7 +93,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def around(cls, rows: Iterable[Row]) -> "Axis":
-        """Holds zero, each tolerance and each interval. A tiny slice's wide interval is cut, not the others squeezed."""
+        """Holds zero, each tolerance and each interval. A tiny slice's wide interval is cut, to spare the others."""
         rows = list(rows)
         powered = [row for row in rows if row.verdict != "underpowered"] or rows
         ends = [end for row in powered for end in (row.lo, row.hi, row.max_drop, -row.max_drop) if end is not None]
@@ -88,3 +103,14 @@ class Axis(NamedTuple):
     def share(self, value: float) -> float:
         """How far along the axis a value lies, from 0 to 1."""
         return min(1.0, max(0.0, (value - self.low) / (self.high - self.low)))
+
+    def ticks(self) -> list[float]:
+        """Up to six round values on the axis."""
+        span = self.high - self.low
+        steps = (factor * 10.0 ** math.floor(math.log10(span)) for factor in (0.2, 0.5, 1, 2))
+        step = next(step for step in steps if span / step <= 5.5)
+        return [at * step for at in range(math.ceil(self.low / step), math.floor(self.high / step + 1e-9) + 1)]
+
+    def padded(self, share: float) -> "Axis":
+        margin = (self.high - self.low) * share
+        return Axis(self.low - margin, self.high + margin)

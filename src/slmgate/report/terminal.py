@@ -9,7 +9,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from slmgate.records import OVERALL, SCORE
 from slmgate.report import selection, wording
 from slmgate.report.selection import Axis
 from slmgate.results.decision import Change, Decision, Row
@@ -152,15 +151,14 @@ def _forest(rows: list[Row]) -> Table:
     axis = Axis.around(rows)
     for row, texts in zip(rows, cells, strict=True):
         style = STYLES[row.verdict]
-        label = plain(texts[0], "bold" if (row.metric, row.slice) == (SCORE, OVERALL) else "")
+        label = plain(texts[0], "bold" if selection.leads(row) else "")
         forest.add_row(label, *texts[1:6], _bar(row, axis, widths[6]), plain(texts[7], style))
     return forest
 
 
 def _cells(row: Row) -> tuple[str, ...]:
-    name = row.slice if row.metric == SCORE else row.metric if row.slice == OVERALL else f"{row.metric} {row.slice}"
     return (
-        plain(wording.shorten(name, 80) + "*" * row.critical).plain,
+        plain(wording.shorten(wording.row_name(row), 80) + "*" * row.critical).plain,
         str(row.n),
         wording.percent(row.baseline),
         wording.percent(row.candidate),
@@ -236,10 +234,5 @@ def _show_change(change: Change) -> None:
     length = 2 * max(console.width - 13, 20)
     direction = plain("worse", "red") if change.worse else plain("better", "green")
     title = wording.shorten("  ".join([change.task, change.id, *change.slices]), length)
-    lines = [("input", change.input), ("expected", change.expected)]
-    if change.baseline.output is not None or change.candidate.output is not None:
-        outputs = wording.where_they_part(wording.output(change.baseline), wording.output(change.candidate), length)
-        lines += zip(("baseline", "candidate"), outputs, strict=True)
-    lines.append(("why", wording.remark(change.candidate if change.worse else change.baseline)))
-    cells = [[plain(f"  {k}", "dim"), plain(wording.shorten(v, length))] for k, v in lines if v not in (None, "")]
-    console.print(_grid([[direction, plain(title)], *cells]))
+    lines = [[plain(f"  {label}", "dim"), plain(text)] for label, text in wording.change_lines(change, length).items()]
+    console.print(_grid([[direction, plain(title)], *lines]))

@@ -1,10 +1,12 @@
 """The words and number formats that every report shares."""
 
 import json
-import os
 import re
 
-from slmgate.results.decision import Answer, Decision, Difference, Row, Side
+from rapidfuzz.distance import Prefix
+
+from slmgate.records import OVERALL, SCORE
+from slmgate.results.decision import Answer, Change, Decision, Difference, Row, Side
 
 # Controls but for tab and newline, marks that reorder text, and what XML forbids.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -35,20 +37,27 @@ def visible(text: str) -> str:
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def shorten(value: object, length: int) -> str:
-    """A value on one line of at most `length` characters."""
-    text = visible(as_text(value)[: length + 1]).replace("\n", "\\n").replace("\t", "\\t")
+def cut(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
 
-def where_they_part(first: object, second: object, length: int) -> tuple[str, str]:
-    """Two values, shortened so that their first difference is in view."""
-    texts = as_text(first), as_text(second)
-    shared = len(os.path.commonprefix(texts))
-    if texts[0] == texts[1] or max(map(len, texts)) <= length or shared < max(length // 2, 2 * _LEAD_IN):
-        return shorten(texts[0], length), shorten(texts[1], length)
-    start = shared - _LEAD_IN
-    return shorten("..." + texts[0][start:], length), shorten("..." + texts[1][start:], length)
+def shorten(value: object, length: int) -> str:
+    """A value on one line of at most `length` characters."""
+    return cut(visible(as_text(value)[: length + 1]).replace("\n", "\\n").replace("\t", "\\t"), length)
+
+
+def from_first_difference(first: str, second: str, length: int) -> tuple[str, str]:
+    """Two texts without as much of their shared start as would push their difference beyond `length`."""
+    start = Prefix.similarity(first, second) - _LEAD_IN
+    if first == second or max(len(first), len(second)) <= length or start < max(length // 3, _LEAD_IN):
+        return first, second
+    return "..." + first[start:], "..." + second[start:]
+
+
+def shorten_both(first: object, second: object, length: int) -> tuple[str, str]:
+    """Two values on one line each, with their first difference in view."""
+    texts = from_first_difference(as_text(first), as_text(second), length)
+    return shorten(texts[0], length), shorten(texts[1], length)
 
 
 def percent(fraction: float | None) -> str:
@@ -75,6 +84,12 @@ def verdict(row: Row) -> str:
     return VERDICTS[row.verdict] + (" (marginal)" if row.marginal else "")
 
 
+def row_name(row: Row) -> str:
+    if row.metric == SCORE:
+        return row.slice
+    return row.metric if row.slice == OVERALL else f"{row.metric} in {row.slice}"
+
+
 def sides(decision: Decision) -> dict[str, Side]:
     return {"baseline": decision.baseline, "candidate": decision.candidate}
 
@@ -91,10 +106,31 @@ def output(answer: Answer) -> str:
     return "(no output)" if answer.output is None else answer.output or "(empty)"
 
 
+def score(answer: Answer) -> str:
+    return "none" if answer.score is None else f"{answer.score:.3g}"
+
+
 def remark(answer: Answer) -> str:
     """Why an answer has its score."""
     ending = {"length": "cut off at the token limit", "context_overflow": "the prompt overflows the context"}
     return "; ".join(filter(None, [answer.reason, ending.get(answer.finish_reason or "")]))
+
+
+def question(change: Change) -> str:
+    if isinstance(change.input, list):
+        return "\n".join(f"{turn.get('role')}: {as_text(turn.get('content'))}" for turn in change.input)
+    return change.input or ""
+
+
+def change_lines(change: Change, length: int) -> dict[str, str]:
+    """A changed example in a few labelled lines."""
+    lines = {"input": question(change), "expected": change.expected}
+    if change.baseline.output is None and change.candidate.output is None:
+        lines["score"] = f"{score(change.baseline)} to {score(change.candidate)}"
+    else:
+        lines["baseline"], lines["candidate"] = shorten_both(output(change.baseline), output(change.candidate), length)
+    lines["why"] = remark(change.candidate if change.worse else change.baseline)
+    return {label: shorten(value, length) for label, value in lines.items() if value not in (None, "")}
 
 
 def difference_name(difference: Difference) -> str:
@@ -105,7 +141,7 @@ def difference_values(difference: Difference, length: int) -> tuple[str, str]:
     values = ["(none)" if value is None else value for value in (difference.baseline, difference.candidate)]
     if difference.key.endswith("sha256"):
         return shorten(values[0], 15), shorten(values[1], 15)
-    return where_they_part(values[0], values[1], length)
+    return shorten_both(values[0], values[1], length)
 
 
 def changed_summary(decision: Decision) -> str:

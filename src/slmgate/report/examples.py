@@ -1,0 +1,128 @@
+"""The changed examples as the HTML report holds them: differences marked, and compressed to a bounded size."""
+
+import base64
+import gzip
+import re
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from rapidfuzz.distance import Indel
+
+from slmgate.records import SCORE
+from slmgate.report import selection, wording
+from slmgate.results.decision import Change, Decision
+
+# Base64 adds a third to the packed size, and the unpacked size sets the time to open.
+_MOST_PACKED_BYTES = 6 * 10**6
+_MOST_UNPACKED_BYTES = 24 * 10**6
+_MOST_CARDS = 50_000
+_TEXT_LENGTHS = (16_000, 2_000, 800, 400, 200)
+# However many there are, the examples that a reviewer meets first stay whole.
+_WHOLE_CARDS = 100
+_TOKEN = re.compile(r"\w+|\s+|.")
+
+
+class Reply(Struct):
+    """`parts` alternate: text that both sides share, then text of this side alone."""
+
+    score: str
+    parts: list[str]
+    remark: str
+
+
+class Card(Struct):
+    """`losses` tells, for each metric that moved, whether it got worse."""
+
+    task: str
+    id: str
+    worse: bool
+    slices: list[str]
+    losses: dict[str, bool]
+    input: str
+    expected: str
+    baseline: Reply
+    candidate: Reply
+
+
+class Deck(NamedTuple):
+    """`packed` is the cards' JSON, in gzip and Base64. `cut_at` is the length to which texts were cut to fit."""
+
+    cards: list[Card]
+    packed: str
+    cut_at: int | None
+
+
+def pack_examples(decision: Decision) -> Deck:
+    """Cuts long texts until the examples fit, and only then leaves out those of least concern."""
+    changes = selection.notable_changes(decision)[:_MOST_CARDS]
+    inverted = {(row.task, row.metric) for row in decision.rows if row.lower_is_better}
+    sizes = [[len(text) for text in _texts(change)] for change in changes]
+    lengths = [
+        length
+        for length in _TEXT_LENGTHS
+        if sum(min(size, length) for texts in sizes for size in texts) < _MOST_UNPACKED_BYTES
+    ]
+    first = [_card(change, inverted, _TEXT_LENGTHS[0]) for change in changes[:_WHOLE_CARDS]]
+    for length in lengths or _TEXT_LENGTHS[-1:]:
+        cards = first + [_card(change, inverted, length) for change in changes[_WHOLE_CARDS:]]
+        if len(packed := _compress(cards)) <= _MOST_PACKED_BYTES:
+            break
+    while len(packed) > _MOST_PACKED_BYTES:
+        cards = cards[: int(0.95 * len(cards) * _MOST_PACKED_BYTES / len(packed))]
+        packed = _compress(cards)
+    was_cut = any(max(texts) > length for texts in sizes[_WHOLE_CARDS:])
+    return Deck(cards, base64.b64encode(packed).decode(), length if was_cut else None)
+
+
+def mark_differences(first: str, second: str) -> tuple[list[str], list[str]]:
+    """Each text as parts that alternate between shared words and its own."""
+    tokens = _TOKEN.findall(first), _TOKEN.findall(second)
+    parts: tuple[list[str], list[str]] = ([""], [""])
+    for tag, *bounds in Indel.opcodes(*tokens).as_list():
+        for side in (0, 1):
+            if text := "".join(tokens[side][bounds[2 * side] : bounds[2 * side + 1]]):
+                _extend(parts[side], text, own=tag != "equal")
+    return parts
+
+
+def _extend(parts: list[str], text: str, *, own: bool) -> None:
+    """A lone space between two changed words is marked with them."""
+    if own and len(parts) % 2 and len(parts) > 1 and parts[-1] == " ":
+        text = parts.pop() + text
+    if own == (len(parts) % 2 == 0):
+        parts[-1] += text
+    else:
+        parts.append(text)
+
+
+def _compress(cards: list[Card]) -> bytes:
+    return gzip.compress(msgspec.json.encode(cards), compresslevel=5, mtime=0)
+
+
+def _texts(change: Change) -> list[str]:
+    """The input, the expected answer and the two outputs."""
+    expected = "" if change.expected is None else wording.as_text(change.expected)
+    return [wording.question(change), expected, wording.output(change.baseline), wording.output(change.candidate)]
+
+
+def _card(change: Change, inverted: set[tuple[str, str]], length: int) -> Card:
+    def fit(text: str) -> str:
+        return wording.visible(wording.cut(text, length).replace("\r\n", "\n"))
+
+    question, expected, *outputs = _texts(change)
+    before, after = mark_differences(*map(fit, wording.from_first_difference(outputs[0], outputs[1], length)))
+    losses = {SCORE: change.worse} if change.baseline.score != change.candidate.score else {}
+    for metric, delta in change.metrics.items():
+        losses[wording.visible(metric)] = (delta > 0) == ((change.task, metric) in inverted)
+    return Card(
+        task=wording.visible(change.task),
+        id=fit(change.id),
+        worse=change.worse,
+        slices=[wording.visible(name) for name in change.slices],
+        losses=losses,
+        input=fit(question),
+        expected=fit(expected),
+        baseline=Reply(wording.score(change.baseline), before, fit(wording.remark(change.baseline))),
+        candidate=Reply(wording.score(change.candidate), after, fit(wording.remark(change.candidate))),
+    )
