@@ -1,11 +1,19 @@
 """The `gate` section: what blocks a release."""
 
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from slmgate.records import OVERALL, SCORE
+
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1)]
+
+
+def matches(name: str, pattern: str) -> bool:
+    """In a pattern for slices or metrics, `*` stands for any text, and every other character for itself."""
+    return fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 class Tolerance(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -20,12 +28,39 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     critical: tuple[str, ...] = ()
     metrics: tuple[str, ...] = ()
     lower_is_better: tuple[str, ...] = ()
-    floors: dict[str, float] = {}
+    floors: dict[str, Fraction] = {}
+    ranges: dict[str, tuple[float, float]] = {}
     max_drop: Fraction = 0.02
     min_slice: Count = 50
     slices: dict[str, Tolerance] = {}
     max_false_block: Annotated[float, Meta(gt=0, le=1)] = 0.10
     max_overlap: Fraction = 0.01
+    incident_pass: Fraction = 1.0
     method: Literal["auto", "bootstrap"] = "auto"
     strict: bool = False
-    seed: int = 0
+    seed: Annotated[int, Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        for metric, (lowest, highest) in self.ranges.items():
+            if not 0 < highest - lowest < float("inf"):
+                raise ValueError(f"The range of {metric} must go from its lowest value to its highest")
+
+    def gates(self, metric: str) -> bool:
+        return metric == SCORE or any(matches(metric, pattern) for pattern in self.metrics)
+
+    def is_critical(self, slice: str) -> bool:
+        return slice == OVERALL or any(matches(slice, pattern) for pattern in self.critical)
+
+    def sign(self, metric: str) -> int:
+        """What a metric's change is multiplied by to make a loss negative."""
+        return -1 if any(matches(metric, pattern) for pattern in self.lower_is_better) else 1
+
+    def bounds(self, slice: str) -> tuple[float, int]:
+        """A slice's `max_drop` and `min_slice`. Its own name wins over a pattern, and the last pattern wins."""
+        max_drop, min_slice = self.max_drop, self.min_slice
+        for pattern in sorted(self.slices, key=lambda pattern: pattern == slice):
+            if pattern == slice or (slice != OVERALL and matches(slice, pattern)):
+                own = self.slices[pattern]
+                max_drop = max_drop if own.max_drop is None else own.max_drop
+                min_slice = own.min_slice or min_slice
+        return max_drop, min_slice

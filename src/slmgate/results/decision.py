@@ -9,19 +9,21 @@ from slmgate.results.device import Agreement, ContextCheck, Diagnosis, Divergenc
 from slmgate.results.judging import Calibration
 
 Level = Literal["block", "inconclusive", "warn", "note"]
+Ruling = Literal["pass", "warn", "block", "inconclusive"]
 Verdict = Literal[
     "underpowered", "improved", "regressed", "minor-regression", "possible-regression", "no-significant-change"
 ]
 
 
 class Side(Struct, frozen=True, kw_only=True):
-    """The baseline or the candidate, with a manifest for each task."""
+    """The baseline or the candidate, with a manifest for each task. `cut_off` outputs hit the token limit."""
 
     model: str
     weights_sha256: str | None = None
     pinned: Pinned | None = None
     runs: list[str] = []
     manifests: dict[str, Manifest] = {}
+    cut_off: int = 0
 
 
 class Reason(Struct, frozen=True, kw_only=True):
@@ -34,7 +36,11 @@ class Reason(Struct, frozen=True, kw_only=True):
 
 
 class Row(Struct, frozen=True, kw_only=True):
-    """One task, metric and slice. `delta` is candidate minus baseline; `p` is the exact two-sided sign test."""
+    """One task, metric and slice. `delta` is candidate minus baseline.
+
+    `p` is the one-sided p-value of a drop, which Holm's correction takes; `mcnemar_p` is exact and two-sided.
+    `n` includes the `missing` pairs: the means leave them out, and the interval holds whatever their scores are.
+    """
 
     task: str
     metric: str
@@ -51,6 +57,7 @@ class Row(Struct, frozen=True, kw_only=True):
     verdict: Verdict
     critical: bool
     marginal: bool
+    mcnemar_p: float | None = None
     max_drop: float = 0.02
     missing: int = 0
     lower_is_better: bool = False
@@ -97,9 +104,22 @@ class Explanation(Struct, frozen=True, kw_only=True):
     message: str
 
 
+class Rank(Struct, frozen=True, kw_only=True):
+    """A model's place on a task, with Wilson's interval for its score, and its paired row against the best model."""
+
+    task: str
+    rank: int
+    model: str
+    run: str
+    score: float | None
+    lo: float | None
+    hi: float | None
+    against_best: Row | None
+
+
 class Decision(Struct, frozen=True, kw_only=True):
     format: int = 1
-    decision: Literal["pass", "warn", "block", "inconclusive"]
+    decision: Ruling
     policy: dict[str, Any]
     baseline: Side
     candidate: Side
@@ -107,6 +127,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     rows: list[Row]
     changed: list[Change]
     heldout_changed: int = 0
+    stopped: Literal["smoke", "early"] | None = None
     explanations: list[Explanation] = []
     differences: list[Difference] = []
     calibrations: list[Calibration] = []

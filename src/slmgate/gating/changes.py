@@ -1,0 +1,91 @@
+"""What differs between the two sides: the examples' scores, and the manifests."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from slmgate.gating.pairs import Pair
+from slmgate.records import SCORE, Outcome
+from slmgate.results.decision import Answer, Change, Difference
+
+_NOT_INPUTS = ("model.attempt", "selection.")
+
+
+def is_heldout(old: Outcome, new: Outcome) -> bool:
+    return "heldout" in (old.example.split, new.example.split)
+
+
+def changes(pair: Pair, show_heldout: bool) -> tuple[list[Change], int]:
+    """The examples on which a metric moved, and how many more are held out.
+
+    Lost scores come first, those of critical slices before the others; then gained scores; then moved details.
+    """
+    moved: dict[int, dict[str, float]] = defaultdict(dict)
+    for metric, column in pair.columns.items():
+        deltas = np.nan_to_num(column.gains()) * column.sign
+        for place, delta in zip(np.flatnonzero(deltas).tolist(), deltas[deltas != 0].tolist(), strict=True):
+            moved[place][metric] = delta
+    shown = [place for place in moved if show_heldout or not is_heldout(*pair.outcomes[place])]
+    score = pair.columns[SCORE]
+    before, after, gains = score.baseline.tolist(), score.candidate.tolist(), np.nan_to_num(score.gains()).tolist()
+    critical = set(filter(pair.policy.is_critical, pair.slices))
+    signs = {metric: column.sign for metric, column in pair.columns.items()}
+
+    def change(place: int) -> Change:
+        old, new = pair.outcomes[place]
+        example = new.example if new.example.input else old.example
+        return Change(
+            task=pair.task,
+            id=example.id,
+            baseline=_answer(old, before[place]),
+            candidate=_answer(new, after[place]),
+            worse=(gains[place] or sum(signs[metric] * delta for metric, delta in moved[place].items())) < 0,
+            input=example.input or None,
+            expected=example.expected,
+            slices=tuple(dict.fromkeys(new.example.slices + old.example.slices)),
+            metrics=moved[place],
+        )
+
+    found = sorted(
+        map(change, shown), key=lambda c: (SCORE not in c.metrics, not c.worse, critical.isdisjoint(c.slices))
+    )
+    return found, len(moved) - len(shown)
+
+
+def _answer(outcome: Outcome, score: float) -> Answer:
+    first = outcome.generations[0] if outcome.generations else None
+    output = outcome.output
+    if first and first.tool_calls and not output:
+        output = msgspec.json.encode(first.tool_calls).decode()
+    return Answer(
+        output=output,
+        score=score if score == score else None,
+        reason=outcome.reason,
+        finish_reason=first.finish_reason if first else None,
+    )
+
+
+def differences(pairs: Sequence[Pair]) -> list[Difference]:
+    """Each input in which the manifests differ. One that differs in the same way in every task is given once."""
+    pinned = [pair for pair in pairs if pair.baseline.manifest and pair.candidate.manifest and pair.role != "canary"]
+    by_task = {
+        pair.task: list(_differing("", *(msgspec.to_builtins(run.manifest) for run in (pair.baseline, pair.candidate))))
+        for pair in pinned
+    }
+    common = [item for item in next(iter(by_task.values()), []) if all(item in own for own in by_task.values())]
+    placed: list[tuple[str | None, tuple[str, Any, Any]]] = [(None, item) for item in common]
+    placed += [(task, item) for task, own in by_task.items() for item in own if item not in common]
+    return [Difference(key=key, baseline=old, candidate=new, task=task) for task, (key, old, new) in placed]
+
+
+def _differing(key: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
+    if old == new or key.startswith(_NOT_INPUTS):
+        return
+    if isinstance(old, dict) and isinstance(new, dict) and not key.endswith(("schema", "tensor_types")):
+        for name in old | new:
+            yield from _differing(f"{key}.{name}".lstrip("."), old.get(name), new.get(name))
+    else:
+        yield key, old, new

@@ -1,0 +1,54 @@
+"""What a task's losses have in common."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from slmgate.gating.changes import is_heldout
+from slmgate.gating.groups import find_group
+from slmgate.gating.pairs import Pair
+from slmgate.records import SCORE, Outcome
+from slmgate.results.decision import Explanation
+from slmgate.stats.paired import Indices
+
+_MOST_NAMED = 4
+
+
+def explain(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
+    score = pair.columns[SCORE]
+    gains = score.gains()
+    visible = np.array([show_heldout or not is_heldout(*outcomes) for outcomes in pair.outcomes]) & ~np.isnan(gains)
+    for message in _details(pair, np.flatnonzero(visible)):
+        yield Explanation(task=pair.task, kind="field", message=message)
+    losses = [pair.outcomes[place][1] for place in np.flatnonzero(visible & (gains < 0))]
+    if kinds := Counter(filter(None, map(_failure, losses))).most_common(_MOST_NAMED):
+        listed = ", ".join(f"{kind} ({n:,})" for kind, n in kinds)
+        yield Explanation(task=pair.task, kind="failure", message=f"The {len(losses):,} losses by kind: {listed}.")
+    # An example that the baseline fails outright cannot be lost, so it says nothing about where losses gather.
+    at_risk = np.flatnonzero(visible & (score.baseline != float(score.sign < 0)))
+    if group := find_group([pair.outcomes[place][1].example for place in at_risk], (gains[at_risk] < 0).tolist()):
+        losses_named = f"{group.total_lost:,} losses" + (f" in {group.within}" if group.within else "")
+        message = (
+            f"{group.lost:,} of {losses_named} have {group.description}, against {group.size - group.lost:,} "
+            f"of the {group.total - group.total_lost:,} examples that held."
+        )
+        yield Explanation(task=pair.task, kind="group", message=message)
+
+
+def _details(pair: Pair, visible: Indices) -> list[str]:
+    """The fields and other details that lost more than they gained, the worst first."""
+    moved = []
+    for metric, column in pair.columns.items():
+        gains = column.at(visible).gains()
+        if metric != SCORE and np.nansum(gains) < 0:
+            told = f"{metric} got worse on {np.sum(gains < 0):,} and better on {np.sum(gains > 0):,} of {len(gains):,}."
+            moved.append((np.nansum(gains), told))
+    return [told for _, told in sorted(moved)[:_MOST_NAMED]]
+
+
+def _failure(outcome: Outcome) -> str | None:
+    reasons = {generation.finish_reason for generation in outcome.generations}
+    if "context_overflow" in reasons:
+        return "context overflow"
+    return "cut by the token limit" if "length" in reasons else outcome.failure

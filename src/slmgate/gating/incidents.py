@@ -1,0 +1,55 @@
+"""The `incident` rule: an input that once failed in production must not fail again."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from slmgate.gating.pairs import Pair, scaled
+from slmgate.gating.wording import count, some
+from slmgate.records import INCIDENT, SCORE, Example, Outcome
+from slmgate.results.decision import Level, Reason
+
+AskAgain = Callable[[Example], Outcome | None]
+"""Asks the candidate one example alone. None says that it cannot be asked, so its first answer stands."""
+
+CLEAR_LOSS = 0.5
+
+_FATES: dict[str, tuple[Level, str, str]] = {
+    "lost": ("block", "incident", "the candidate fails {} that the baseline passes"),
+    "unasked": ("inconclusive", "missing-scores", "the candidate failed {}, and gave no answer when asked again"),
+    "unsteady": ("warn", "incident", "the candidate failed {} in the run, but passed when asked alone"),
+    "open": ("warn", "incident", "both models fail {}"),
+}
+
+
+def incident_reasons(pair: Pair, ask_again: AskAgain = lambda _: None) -> Iterator[Reason]:
+    if pair.role != "task" or INCIDENT not in pair.slices or SCORE in pair.uncalibrated:
+        return
+    ids = defaultdict(list)
+    for place in pair.slices[INCIDENT]:
+        old, new = pair.outcomes[place]
+        ids[_fate(pair, old, new, ask_again)].append(new.example.id)
+    for fate, (level, rule, text) in _FATES.items():
+        if ids[fate]:
+            message = f"{pair.task}: {text.format(count(len(ids[fate]), 'incident example'))}: {some(ids[fate])}."
+            yield Reason(level=level, rule=rule, task=pair.task, metric=SCORE, slice=INCIDENT, message=message)
+
+
+def _fate(pair: Pair, old: Outcome, new: Outcome, ask_again: AskAgain) -> str | None:
+    passing = pair.policy.incident_pass
+    before, after = _merit(pair, old), _merit(pair, new)
+    if np.isnan(before - after) or after >= passing:
+        return None
+    if before < passing and before - after < CLEAR_LOSS:
+        return "open"
+    again = ask_again(new.example)
+    if again and again.error:
+        return "unasked"
+    # A pairwise judge gives one answer alone no score, which leaves the first verdict standing.
+    return "unsteady" if again and _merit(pair, again) >= min(passing, before) else "lost"
+
+
+def _merit(pair: Pair, outcome: Outcome) -> float:
+    score = float(scaled(np.array([outcome.scores.get(SCORE, np.nan)]), SCORE, pair.policy)[0])
+    return score if pair.policy.sign(SCORE) > 0 else 1 - score

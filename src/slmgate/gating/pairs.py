@@ -1,0 +1,154 @@
+"""Two runs of one task, joined by example id."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slmgate.config.policy import Policy
+from slmgate.errors import DataError
+from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
+from slmgate.stats.paired import DECIMALS, Indices
+from slmgate.stats.significance import Floats
+
+DEFAULT_FLOOR = 0.99
+
+
+class Column(NamedTuple):
+    """One metric over a pair's examples, scaled to [0, 1] and NaN where a side has no score."""
+
+    baseline: Floats
+    candidate: Floats
+    applies: NDArray[np.bool_]
+    sign: int
+
+    def gains(self, *, missing: float = np.nan) -> Floats:
+        """Each example's change, negative for a loss. `missing` fills in the candidate's best (1) or worst (0) case."""
+        stand_in = missing if self.sign > 0 else 1 - missing
+        baseline = np.where(np.isnan(self.baseline), 1 - stand_in, self.baseline)
+        candidate = np.where(np.isnan(self.candidate), stand_in, self.candidate)
+        return (self.sign * (candidate - baseline)).round(DECIMALS)
+
+    def at(self, places: Indices) -> "Column":
+        """Those of the examples at `places` to which the metric applies."""
+        places = places[self.applies[places]]
+        return Column(self.baseline[places], self.candidate[places], self.applies[places], self.sign)
+
+    @property
+    def binary(self) -> bool:
+        return not (np.any(self.baseline % 1 > 0) or np.any(self.candidate % 1 > 0))
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A task's two runs and how to judge them. An example that one run lacks counts as unscored there.
+
+    `uncalibrated` says, for each metric that may not gate, why not.
+    """
+
+    baseline: Run
+    candidate: Run
+    policy: Policy
+    role: Literal["task", "smoke", "canary"] = "task"
+    cluster: str | None = None
+    uncalibrated: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def task(self) -> str:
+        return self.candidate.task
+
+    @cached_property
+    def outcomes(self) -> list[tuple[Outcome, Outcome]]:
+        unpaired = {outcome.example.id: outcome for outcome in self.candidate.outcomes}
+        joined = [(old, unpaired.pop(old.example.id, None) or _absent(old)) for old in self.baseline.outcomes]
+        return joined + [(_absent(new), new) for new in unpaired.values()]
+
+    @cached_property
+    def slices(self) -> dict[str, Indices]:
+        """The places of each slice's examples, `overall` first. A tag on either side counts."""
+        members = defaultdict(list)
+        for place, (old, new) in enumerate(self.outcomes):
+            for name in {*old.example.slices, *new.example.slices}:
+                members[name].append(place)
+        members.pop(OVERALL, None)
+        return {OVERALL: np.arange(len(self.outcomes))} | {name: np.array(members[name]) for name in sorted(members)}
+
+    @cached_property
+    def clusters(self) -> Indices | None:
+        if self.cluster is None:
+            return None
+        numbers: dict[object, int] = {}
+        names = (
+            cluster_of(new.example, self.cluster) or cluster_of(old.example, self.cluster) for old, new in self.outcomes
+        )
+        return np.array([numbers.setdefault(name or place, len(numbers)) for place, name in enumerate(names)], np.intp)
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """Every metric that either side has, `score` first."""
+        names = set().union(*(o.scores for run in (self.baseline, self.candidate) for o in run.outcomes))
+        return [SCORE, *sorted(names - {SCORE})]
+
+    @cached_property
+    def floors(self) -> dict[str, float]:
+        validity = next((name for name in ("schema_valid", "json_valid") if name in self.metrics), None)
+        floors = ({validity: DEFAULT_FLOOR} if validity else {}) | self.policy.floors
+        return {metric: floor for metric, floor in floors.items() if metric in self.metrics}
+
+    def is_gated(self, metric: str) -> bool:
+        """Whether the decision rests on this metric."""
+        return metric == SCORE or (self.role == "task" and (self.policy.gates(metric) or metric in self.floors))
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        """The metrics that can be compared. One that gates nothing is left out if it has no scale, or only one side."""
+        columns = {}
+        for metric in self.metrics:
+            column = self._column(metric)
+            sides = np.array([column.baseline, column.candidate])
+            outside = np.argwhere(abs(sides - 0.5) > 0.5)
+            if len(outside) and self.is_gated(metric):
+                raise self._out_of_range(metric, *outside[0])
+            if self.is_gated(metric) or not (len(outside) or np.isnan(sides).all(axis=1).any()):
+                columns[metric] = column
+        return columns
+
+    def _column(self, metric: str) -> Column:
+        old = scaled(np.array([o.scores.get(metric, np.nan) for o, _ in self.outcomes], float), metric, self.policy)
+        new = scaled(np.array([o.scores.get(metric, np.nan) for _, o in self.outcomes], float), metric, self.policy)
+        # A detail such as a field may apply to some examples only; the score applies to all.
+        applies = ~(np.isnan(old) & np.isnan(new)) | self._unscored | (metric == SCORE)
+        return Column(old, new, applies, self.policy.sign(metric))
+
+    @cached_property
+    def _unscored(self) -> NDArray[np.bool_]:
+        return np.array([not (old.scores or new.scores) for old, new in self.outcomes], bool)
+
+    def _out_of_range(self, metric: str, side: int, place: int) -> DataError:
+        outcome = self.outcomes[place][side]
+        lowest, highest = self.policy.ranges.get(metric, (0, 1))
+        return DataError(
+            f"{(self.baseline, self.candidate)[side].model}: the {metric} of {outcome.example.id!r} is "
+            f"{outcome.scores[metric]:g}, outside {lowest:g} to {highest:g}. Give its scale as "
+            f"`gate.ranges: {{{metric}: [LOW, HIGH]}}` in the config, or to `compare` as --range LOW HIGH."
+        )
+
+
+def scaled(values: Floats, metric: str, policy: Policy) -> Floats:
+    lowest, highest = policy.ranges.get(metric, (0, 1))
+    return ((values - lowest) / (highest - lowest)).round(DECIMALS)
+
+
+def cluster_of(example: Example, key: str) -> str | None:
+    """A cluster is named by one of the example's keys, or by a slice `key:NAME`."""
+    value = example.source if key == "source" else example.extra.get(key)
+    if value is not None and value != "":
+        return str(value)
+    return next((name for name in example.slices if name.startswith(f"{key}:")), None)
+
+
+def _absent(other: Outcome) -> Outcome:
+    return Outcome(other.example, error="only the other side has this id")

@@ -1,0 +1,131 @@
+"""The rules that look at a whole task."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from slmgate.gating.pairs import Pair
+from slmgate.gating.wording import count, points, some
+from slmgate.records import OVERALL, SCORE, Outcome, Run
+from slmgate.results.decision import Level, Reason
+from slmgate.stats.paired import DECIMALS
+from slmgate.stats.significance import Floats
+
+NO_SIGNAL_SCORE = 0.02
+NO_SIGNAL_EMPTY = 0.9
+_SERVED = ("openai", "llama-server", "ollama", "command")
+
+
+def task_reasons(pair: Pair) -> Iterator[Reason]:
+    yield from _missing_scores(pair)
+    if pair.role == "task":
+        for rule in (_floors, _no_signal, _uncalibrated, _sampling, _token_limit, _left_out):
+            yield from rule(pair)
+
+
+def task_reason(pair: Pair, level: Level, rule: str, message: str, metric: str | None = None) -> Reason:
+    slice = OVERALL if metric else None
+    return Reason(level=level, rule=rule, task=pair.task, metric=metric, slice=slice, message=f"{pair.task}: {message}")
+
+
+def is_cut_off(outcome: Outcome) -> bool:
+    return any(generation.finish_reason == "length" for generation in outcome.generations)
+
+
+def _sides(pair: Pair) -> list[tuple[str, Run]]:
+    return [("baseline", pair.baseline), ("candidate", pair.candidate)]
+
+
+def _missing_scores(pair: Pair) -> Iterator[Reason]:
+    if not pair.outcomes:
+        yield task_reason(pair, "inconclusive", "missing-scores", "there are no examples.", SCORE)
+    for side, (name, _) in enumerate(_sides(pair)):
+        told = np.zeros(len(pair.outcomes), bool)
+        for metric in filter(pair.is_gated, pair.columns):
+            column = pair.columns[metric]
+            lacking = np.isnan((column.baseline, column.candidate)[side]) & column.applies & ~told
+            told |= lacking
+            if outcomes := [pair.outcomes[place][side] for place in np.flatnonzero(lacking)]:
+                message = f"the {name} has no {metric} for {len(outcomes):,} of {count(len(told), 'example')}: "
+                message += some([outcome.example.id for outcome in outcomes]) + _commonest_error(outcomes)
+                yield task_reason(pair, "inconclusive", "missing-scores", message, metric)
+
+
+def _commonest_error(outcomes: list[Outcome]) -> str:
+    errors = Counter(outcome.error for outcome in outcomes if outcome.error)
+    if not errors:
+        return "."
+    return f". {'Cause' if len(errors) == 1 else 'Commonest cause'}: {errors.most_common(1)[0][0][:300].rstrip('.')}."
+
+
+def _floors(pair: Pair) -> Iterator[Reason]:
+    for metric, floor in pair.floors.items():
+        column = pair.columns[metric].at(pair.slices[OVERALL])
+        baseline, candidate = (_best_mean(values, column.sign) for values in (column.baseline, column.candidate))
+        if column.sign * (candidate - floor) >= 0 or metric in pair.uncalibrated:
+            continue
+        bound = f"below its floor of {floor:.2%}" if column.sign > 0 else f"above its ceiling of {floor:.2%}"
+        hedge = "at best " if np.isnan(column.candidate).any() else ""
+        too = "fails too, at" if column.sign * (baseline - floor) < 0 else "has"
+        message = f"{metric} is {hedge}{candidate:.2%}, {bound}."
+        if not np.isnan(column.baseline).all():
+            message += f" The baseline {too} {np.nanmean(column.baseline):.2%}."
+        yield task_reason(pair, "block", "floor", message, metric)
+
+
+def _best_mean(values: Floats, sign: int) -> float:
+    return round(float(np.nan_to_num(values, nan=float(sign > 0)).mean()), DECIMALS)
+
+
+def _no_signal(pair: Pair) -> Iterator[Reason]:
+    column = pair.columns[SCORE]
+    sides = (column.baseline, column.candidate)
+    if column.sign > 0 and pair.outcomes and all(_best_mean(values, 1) < NO_SIGNAL_SCORE for values in sides):
+        message = f"both sides score under {NO_SIGNAL_SCORE:.0%}. Check the prompt, the scorer and the token limit."
+        yield task_reason(pair, "inconclusive", "no-signal", message, SCORE)
+    for name, run in _sides(pair):
+        if run.manifest and (run.manifest.model.backend in _SERVED or run.manifest.model.pinned != "verified"):
+            replies = [g for o in run.outcomes for g in o.generations if g.finish_reason in ("stop", "length")]
+            empty = sum(not (reply.text.strip() or reply.tool_calls) for reply in replies)
+            if empty > NO_SIGNAL_EMPTY * len(replies):
+                message = f"{empty:,} of the {name}'s {len(replies):,} replies are empty. Check the server."
+                yield task_reason(pair, "inconclusive", "no-signal", message)
+
+
+def _uncalibrated(pair: Pair) -> Iterator[Reason]:
+    for metric, why in pair.uncalibrated.items():
+        if pair.is_gated(metric):
+            message = f"{metric} comes from a judge that may not gate. {why}"
+            yield task_reason(pair, "inconclusive", "uncalibrated-judge", message, metric)
+
+
+def _sampling(pair: Pair) -> Iterator[Reason]:
+    heat = {name: run.manifest.prompting.decoding.temperature for name, run in _sides(pair) if run.manifest}
+    sampled = [name for name, temperature in heat.items() if temperature > 0]
+    if len(heat) == 2 and len(sampled) == 1:
+        message = f"the {sampled[0]} samples at temperature {heat[sampled[0]]:g} and the other side is greedy, "
+        yield task_reason(pair, "warn", "sampling", message + "so the difference is not the models' alone.")
+
+
+def _token_limit(pair: Pair) -> Iterator[Reason]:
+    cut = np.array([[is_cut_off(old), is_cut_off(new)] for old, new in pair.outcomes], bool)
+    if not cut.any():
+        return
+    old, new = cut.sum(axis=0)
+    message = f"the token limit cut {old:,} of the baseline's outputs and {new:,} of the candidate's."
+    gains = np.nan_to_num(pair.columns[SCORE].gains())
+    loser_was_cut = np.where(gains < 0, cut[:, 1], cut[:, 0])
+    share, delta = float(gains[loser_was_cut].sum()) / len(gains), float(gains.mean())
+    max_drop = pair.policy.bounds(OVERALL)[0]
+    if abs(share) > max_drop or (abs(delta) > max_drop and share / delta >= 0.5):
+        message += f" They may explain {points(share)} of the difference: raise max_tokens to find out."
+        yield task_reason(pair, "warn", "token-limit", message)
+    else:
+        yield task_reason(pair, "note", "token-limit", message)
+
+
+def _left_out(pair: Pair) -> Iterator[Reason]:
+    if names := [metric for metric in pair.metrics if metric not in pair.columns]:
+        message = f"not compared, for lack of one side or of a scale (`gate.ranges`): {some(names)}."
+        yield task_reason(pair, "note", "left-out", message)

@@ -1,0 +1,48 @@
+"""How many examples it takes to show a drop, or to rule one out.
+
+`churn` is the share of examples that change, either way, between two equally good models. A drop comes on top of it.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from math import sqrt
+from statistics import NormalDist
+
+from slmgate.stats.intervals import tango
+
+POWER = 0.8
+MOST_EXAMPLES = 10**8
+
+
+def rates(churn: float, drop: float) -> tuple[float, float]:
+    """The shares of examples lost and gained."""
+    gain = min(churn, 1 - drop) / 2
+    return gain + drop, gain
+
+
+def examples_to_rule_out(max_drop: float, churn: float) -> int | None:
+    """The size at which a slice that is no worse gets an interval clear of `-max_drop`. None if no size does."""
+    return _first(lambda n: tango(n * churn / 2, n * churn / 2, n)[0] >= -max_drop, MOST_EXAMPLES)
+
+
+def examples_to_detect(drop: float, max_drop: float, churn: float, alpha: float) -> int | None:
+    """The size at which a true `drop` is found significant and beyond `max_drop` four times in five."""
+    return _first(lambda n: _detects(n, drop, max_drop, churn, alpha), MOST_EXAMPLES)
+
+
+def smallest_detectable_drop(n: int, max_drop: float, churn: float, alpha: float) -> float | None:
+    """To a tenth of a point. None if even the loss of every example would not be found."""
+    thousandths = _first(lambda drop: _detects(n, drop / 1000, max_drop, churn, alpha), 1000)
+    return thousandths and thousandths / 1000
+
+
+def _detects(n: int, drop: float, max_drop: float, churn: float, alpha: float) -> bool:
+    changing = sum(rates(churn, drop))
+    needed = max(-NormalDist().inv_cdf(alpha) * sqrt(changing / n), max_drop)
+    return drop - NormalDist().inv_cdf(POWER) * sqrt(max(changing - drop**2, 0) / n) > needed
+
+
+def _first(holds: Callable[[int], bool], most: int) -> int | None:
+    """The first number from 1 to `most` from which on `holds` is true."""
+    found = bisect_left(range(1, most + 1), True, key=holds) + 1
+    return found if found <= most else None
