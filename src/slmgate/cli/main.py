@@ -9,7 +9,7 @@ import typer
 
 from slmgate.errors import SlmgateError
 
-COMMAND_MODULES = ("start", "run", "gate", "data", "judge", "device", "canary", "history")
+COMMAND_MODULES = ("start", "run", "gate", "data", "judge", "device", "canary", "history", "schema")
 
 app = typer.Typer(
     help="Decide whether a small language model may ship.",

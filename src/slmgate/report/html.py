@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections import defaultdict
 from importlib import resources
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from slmgate.report import selection, wording
 from slmgate.report.examples import pack_examples
 from slmgate.report.selection import Axis
 from slmgate.results.decision import Decision, Row
+from slmgate.results.device import Agreement
+from slmgate.results.sweep import Sweep
 
 _MOST_ROWS = 1000
 _MOST_GRID_SLICES = 30
@@ -31,6 +34,12 @@ class TaskView(NamedTuple):
     grid: dict[str, list[Row | None]]
 
 
+class SweepPoint(NamedTuple):
+    name: str
+    megabytes: float
+    row: Row
+
+
 def render_html(decision: Decision) -> str:
     shown = set(selection.notable_rows(decision, _MOST_ROWS))
     tasks = [
@@ -43,7 +52,26 @@ def render_html(decision: Decision) -> str:
         rows={selection.key(row): row for row in decision.rows},
         rows_left_out=len(selection.main_rows(decision)) - len(shown),
         deck=pack_examples(decision),
+        agreement=_agreement_rates(decision.agreement or []),
     )
+
+
+def render_sweep_html(sweep: Sweep) -> str:
+    curves = defaultdict(list)
+    for rung in sweep.rungs:
+        for row in rung.rows:
+            if selection.leads(row) and row.lo is not None and rung.resources.file_bytes:
+                curves[row.task].append(SweepPoint(rung.quantization, rung.resources.file_bytes / 1e6, row))
+    return _render("sweep.html", sweep=sweep, curves=curves)
+
+
+def _agreement_rates(agreement: list[Agreement]) -> list[tuple[str, float, float, float, str]]:
+    """Overall rates first, then the slices that agree least."""
+    ordered = sorted(agreement, key=lambda one: (one.slice != OVERALL, one.field is not None, one.rate))
+    return [
+        (" · ".join(filter(None, [one.task, one.slice, one.field])), one.rate, one.lo, one.hi, f"n = {one.n:,}")
+        for one in ordered[:_MOST_ROWS]
+    ]
 
 
 def _task_view(rows: list[Row], shown: set[Row]) -> TaskView:

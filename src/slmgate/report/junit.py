@@ -14,7 +14,7 @@ def render_junit(decision: Decision, *, fail_on_warn: bool = False) -> str:
     """What blocks is a failure, and what is inconclusive an error."""
     tags = {"block": "failure", "inconclusive": "error"} | ({"warn": "failure"} if fail_on_warn else {})
     reasons = defaultdict(list)
-    for reason in selection.ordered_reasons(decision):
+    for reason in decision.reasons:
         reasons[selection.key(reason)].append(reason)
 
     cases = [_summary(decision)]
@@ -40,7 +40,8 @@ def _row_case(row: Row, reasons: list[Reason], tags: dict[str, str]) -> Element:
     figures = (
         f"{wording.verdict(row)}: {wording.percent(row.baseline)}% to {wording.percent(row.candidate)}%, "
         f"{wording.points(row.delta)} points (95% interval {wording.interval(row)}) on "
-        f"{wording.count(row.n, 'example')}, {row.worse} worse and {row.better} better"
+        f"{wording.count(row.n, 'example')}, {row.worse} worse and {row.better} better, "
+        f"McNemar p {wording.p_value(row.mcnemar_p)}"
     )
     case = _case(row.task, f"{row.metric} {row.slice}", [figures], reasons, tags)
     if row.verdict == "underpowered" and not any(reason.level in tags for reason in reasons):

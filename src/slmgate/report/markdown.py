@@ -11,6 +11,7 @@ _MOST_BYTES = 60_000
 _MOST_ROWS = 40
 _LINE = 300
 
+_COLUMNS = ("Slice", "n:", "Baseline:", "Candidate:", "Change:", "95% interval:", "McNemar p:", "Verdict")
 _SIGNS = {"pass": "✅", "warn": "⚠️", "block": "⛔", "inconclusive": "❔"}
 _SYNTAX = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
 _MENTION = re.compile(r"[@#](?=\w)|:(?=[\w+-]+:)")
@@ -59,7 +60,7 @@ def _more(total: int, shown: int, noun: str) -> str:
 
 def _blocks(decision: Decision, limit: int) -> Iterator[str]:
     yield f"## {_SIGNS[decision.decision]} {decision.decision.upper()}: {_prose(wording.headline(decision))}"
-    reasons = selection.ordered_reasons(decision)[: limit // 2]
+    reasons = decision.reasons[: limit // 2]
     yield "\n".join(f"- **{r.level}** ({_code(r.rule)}): {_prose(r.message)}" for r in reasons)
     yield _more(len(decision.reasons), len(reasons), "reason")
     yield _sides(decision)
@@ -83,7 +84,7 @@ def _slices(decision: Decision, limit: int) -> Iterator[str]:
     shown = selection.notable_rows(decision, limit)
     for task, rows in selection.by_task(shown).items():
         yield f"### {_code(task)}" + " (canary)" * rows[0].canary
-        yield _table(["Slice", "n:", "Baseline:", "Candidate:", "Change:", "95% interval:", "Verdict"], map(_row, rows))
+        yield _table(_COLUMNS, map(_row, rows))
     if shown:
         yield "Scores are in percent, changes in points."
     yield _more(len(decision.rows), len(shown), "row")
@@ -98,6 +99,7 @@ def _row(row: Row) -> list[str]:
         wording.percent(row.candidate),
         wording.points(row.delta),
         wording.interval(row),
+        _escaped(wording.p_value(row.mcnemar_p)),
         f"**{verdict}**" if row.verdict == "regressed" else verdict,
     ]
 

@@ -3,15 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from slmgate.records import OVERALL, SCORE
 from slmgate.results.decision import Change, Decision, Level, Reason, Row
 
-LEVELS: tuple[Level, ...] = ("block", "inconclusive", "warn", "note")
-_VERDICTS_BY_CONCERN = (
-    "regressed", "minor-regression", "possible-regression", "improved", "no-significant-change", "underpowered"
-)  # fmt: skip
+_LEVELS = get_args(Level)
+_DROPS = ("regressed", "minor-regression", "possible-regression")
 
 RowKey = tuple[str | None, str | None, str | None]
 
@@ -20,13 +18,9 @@ def key(item: Row | Reason) -> RowKey:
     return item.task, item.metric, item.slice
 
 
-def ordered_reasons(decision: Decision) -> list[Reason]:
-    return sorted(decision.reasons, key=lambda reason: LEVELS.index(reason.level))
-
-
 def row_levels(decision: Decision) -> dict[RowKey, Level]:
     """The gravest reason that names each row."""
-    return {key(reason): reason.level for reason in reversed(ordered_reasons(decision))}
+    return {key(reason): reason.level for reason in reversed(decision.reasons)}
 
 
 def leads(row: Row) -> bool:
@@ -35,6 +29,11 @@ def leads(row: Row) -> bool:
 
 def loss(row: Row) -> float:
     return (row.delta or 0.0) * (1 if row.lower_is_better else -1)
+
+
+def standing(row: Row) -> str:
+    """The verdict, except that a wide interval around no drop at all is thin evidence, and no cause for alarm."""
+    return "thin-evidence" if row.verdict == "possible-regression" and loss(row) <= 0 else row.verdict
 
 
 def tolerance(row: Row) -> float:
@@ -63,8 +62,8 @@ def by_concern(rows: Iterable[Row], decision: Decision) -> list[Row]:
     levels = row_levels(decision)
 
     def concern(row: Row) -> tuple[object, ...]:
-        level = LEVELS.index(levels.get(key(row), "note"))
-        return not leads(row), level, not row.critical, _VERDICTS_BY_CONCERN.index(row.verdict), -loss(row)
+        level = _LEVELS.index(levels.get(key(row), "note"))
+        return not leads(row), level, not row.critical, standing(row) not in _DROPS, -loss(row)
 
     return sorted(rows, key=concern)
 
@@ -99,6 +98,10 @@ class Axis(NamedTuple):
         ends = [end for row in powered for end in (row.lo, row.hi, row.max_drop, -row.max_drop) if end is not None]
         ends += [row.delta for row in rows if row.delta is not None]
         return cls(min([-0.01, *ends]), max([0.01, *ends]))
+
+    @classmethod
+    def up_to(cls, most: float) -> "Axis":
+        return cls(0, 1.05 * most or 1)
 
     def share(self, value: float) -> float:
         """How far along the axis a value lies, from 0 to 1."""

@@ -4,8 +4,8 @@ import io
 import sys
 from collections.abc import Iterable
 
-from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
@@ -18,6 +18,7 @@ _MOST_ROWS = 30
 _MOST_DIFFERENCES = 12
 _MOST_CHANGES = 3
 _NARROWEST_BAR, _WIDEST_BAR = 11, 41
+_WIDE = 100
 
 STYLES = {
     "pass": "green",
@@ -29,6 +30,7 @@ STYLES = {
     "regressed": "red",
     "minor-regression": "yellow",
     "possible-regression": "yellow",
+    "thin-evidence": "",
     "no-significant-change": "",
     "underpowered": "dim",
 }
@@ -38,6 +40,10 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Rich would exit with status 1, which means a block."""
         raise BrokenPipeError
+
+    def _render_buffer(self, buffer: Iterable[Segment]) -> str:
+        """Rich pads each line of a table, which doubles the lines in a narrower log."""
+        return "\n".join(line.rstrip(" ") for line in super()._render_buffer(buffer).split("\n"))
 
 
 console = _Console(markup=False, emoji=False, highlight=False)
@@ -99,12 +105,13 @@ def _more(total: int, shown: int, noun: str) -> None:
 
 
 def _show_sides(decision: Decision) -> None:
+    width = min(max(len(decision.baseline.model), len(decision.candidate.model)), 36)
     console.print(
         _grid(
             [
                 plain(role, "dim"),
                 Text.assemble(
-                    plain(side.model),
+                    plain(side.model.ljust(width)),
                     plain(f"  weights {wording.weights(side)}", "dim" if side.pinned == "verified" else "yellow"),
                 ),
             ]
@@ -114,7 +121,7 @@ def _show_sides(decision: Decision) -> None:
 
 
 def _show_reasons(decision: Decision) -> None:
-    if reasons := selection.ordered_reasons(decision)[:_MOST_REASONS]:
+    if reasons := decision.reasons[:_MOST_REASONS]:
         console.print()
         console.print(
             _grid(
@@ -132,41 +139,42 @@ def _show_rows(decision: Decision) -> None:
         console.print(_forest(rows))
     if shown:
         _, _, zero, limit = _glyphs()
-        legend = f"Scores in %, changes in points. {zero} no change  {limit} tolerance  * critical"
-        console.print(plain(legend, "dim"))
+        legend = f"Scores in %, diff in points.  {zero} zero  {limit} tolerance  * critical"
+        console.print(plain(legend + "  ? marginal" * any(row.marginal for row in shown), "dim"))
     _more(len(decision.rows), len(shown), "row")
 
 
 def _forest(rows: list[Row]) -> Table:
-    headers = ("slice", "n", "base", "cand", "diff", "95% interval", "", "verdict")
-    cells = [_cells(row) for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)]
-    room = console.width - sum(widths[1:]) - len(headers) + 1
-    widths[0] = min(widths[0], max(room - _NARROWEST_BAR, 8))
-    widths[6] = max(min(room - widths[0], _WIDEST_BAR), 3)
+    """The bars take the room that the other columns leave."""
+    figures = [_figures(row) for row in rows]
+    names = [plain(wording.shorten(wording.row_name(row), 80) + "*" * row.critical) for row in rows]
+    verdicts = [wording.VERDICTS[selection.standing(row)] + "?" * row.marginal for row in rows]
+    taken = [max(len(header), *(len(cells[header]) for cells in figures)) for header in figures[0]]
+    room = console.width - sum(taken) - len(taken) - max(map(len, verdicts)) - 2
+    name_width = min(max(len("slice"), *(name.cell_len for name in names)), max(room - _NARROWEST_BAR, 8))
+    bar_width = max(min(room - name_width, _WIDEST_BAR), 3)
 
-    forest = table(*headers, right=headers[1:6])
+    forest = table("slice", *figures[0], "", "verdict", right=figures[0])
     forest.padding = (0, 1, 0, 0)
-    forest.columns[0].max_width = widths[0]
+    forest.columns[0].max_width = name_width
     axis = Axis.around(rows)
-    for row, texts in zip(rows, cells, strict=True):
-        style = STYLES[row.verdict]
-        label = plain(texts[0], "bold" if selection.leads(row) else "")
-        forest.add_row(label, *texts[1:6], _bar(row, axis, widths[6]), plain(texts[7], style))
+    for row, name, cells, verdict in zip(rows, names, figures, verdicts, strict=True):
+        name.style = "bold" if selection.leads(row) else ""
+        forest.add_row(
+            name, *cells.values(), _bar(row, axis, bar_width), plain(verdict, STYLES[selection.standing(row)])
+        )
     return forest
 
 
-def _cells(row: Row) -> tuple[str, ...]:
-    return (
-        plain(wording.shorten(wording.row_name(row), 80) + "*" * row.critical).plain,
-        str(row.n),
-        wording.percent(row.baseline),
-        wording.percent(row.candidate),
-        wording.points(row.delta),
-        wording.interval(row, ".."),
-        "",
-        wording.VERDICTS[row.verdict] + "?" * row.marginal,
-    )
+def _figures(row: Row) -> dict[str, str]:
+    figures = {
+        "n": str(row.n),
+        "base": wording.percent(row.baseline),
+        "cand": wording.percent(row.candidate),
+        "diff": wording.points(row.delta),
+        "95% interval": wording.interval(row, ".."),
+    }
+    return figures | ({"McNemar p": wording.p_value(row.mcnemar_p)} if console.width >= _WIDE else {})
 
 
 def _glyphs() -> tuple[str, str, str, str]:
@@ -181,8 +189,10 @@ def _bar(row: Row, axis: Axis, width: int) -> Text:
     if row.lo is None or row.hi is None or row.delta is None:
         return Text()
     line, dot, zero, limit = _glyphs()
-    style = STYLES[row.verdict]
-    marks = {column(selection.tolerance(row)): (limit, "dim")}
+    style = STYLES[selection.standing(row)]
+    beside_zero = column(0) + (1 if row.lower_is_better else -1)
+    bound = column(selection.tolerance(row))
+    marks = {beside_zero if row.max_drop and bound == column(0) else bound: (limit, "dim")}
     marks |= dict.fromkeys(range(column(row.lo), column(row.hi) + 1), (line, style))
     marks[column(0)] = (zero, "dim")
     marks[column(row.delta)] = (dot, style)

@@ -5,7 +5,9 @@ import re
 
 from rapidfuzz.distance import Prefix
 
+from slmgate.gating.wording import count as count
 from slmgate.records import OVERALL, SCORE
+from slmgate.report.selection import standing
 from slmgate.results.decision import Answer, Change, Decision, Difference, Row, Side
 
 # Controls but for tab and newline, marks that reorder text, and what XML forbids.
@@ -18,6 +20,7 @@ VERDICTS = {
     "regressed": "regressed",
     "minor-regression": "minor drop",
     "possible-regression": "possible drop",
+    "thin-evidence": "thin evidence",
     "no-significant-change": "no clear change",
 }
 _HEADLINES = {
@@ -26,6 +29,7 @@ _HEADLINES = {
     "block": "{candidate} may not replace {baseline}",
     "inconclusive": "The evidence does not show whether {candidate} may replace {baseline}",
 }
+_STOPS = {None: "", "smoke": " (stopped at the smoke test)", "early": " (stopped early)"}
 
 
 def as_text(value: object) -> str:
@@ -72,16 +76,17 @@ def interval(row: Row, between: str = " to ") -> str:
     return "-" if row.lo is None else f"{points(row.lo)}{between}{points(row.hi)}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def p_value(p: float | None) -> str:
+    return "-" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def headline(decision: Decision) -> str:
-    return _HEADLINES[decision.decision].format(baseline=decision.baseline.model, candidate=decision.candidate.model)
+    baseline, candidate = (shorten(side.model, 200) for side in sides(decision).values())
+    return _HEADLINES[decision.decision].format(baseline=baseline, candidate=candidate) + _STOPS[decision.stopped]
 
 
 def verdict(row: Row) -> str:
-    return VERDICTS[row.verdict] + (" (marginal)" if row.marginal else "")
+    return VERDICTS[standing(row)] + (" (marginal)" if row.marginal else "")
 
 
 def row_name(row: Row) -> str:

@@ -1,0 +1,63 @@
+# The fast suite on each change, with the summary as a comment on the pull request.
+# slmgate is a submodule or a copy at tools/slmgate.
+name: Fast gate
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+  pull-requests: write
+
+concurrency:
+  group: fast-gate-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  gate:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          lfs: true
+          submodules: true
+          persist-credentials: false
+
+      # Outputs are stored under a hash of their inputs, so an older store is always safe to start from.
+      - uses: actions/cache/restore@v4
+        with:
+          path: .slmgate
+          key: slmgate-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: slmgate-
+
+      - name: Gate the candidate
+        uses: ./tools/slmgate
+        with:
+          model: candidate
+          suite: fast
+          extras: transformers
+
+      - if: ${{ !cancelled() }}
+        uses: actions/cache/save@v4
+        with:
+          path: .slmgate
+          key: slmgate-${{ github.run_id }}-${{ github.run_attempt }}
+
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: slmgate-report
+          path: slmgate-report
+
+      # A fork's pull request has no right to comment. It still gets the job summary.
+      - name: Comment on the pull request
+        if: >-
+          !cancelled() && hashFiles('slmgate-report/summary.md') != ''
+          && github.event.pull_request.head.repo.full_name == github.repository
+        env:
+          GH_TOKEN: ${{ github.token }}
+          NUMBER: ${{ github.event.pull_request.number }}
+        run: gh pr comment "$NUMBER" --body-file slmgate-report/summary.md --edit-last --create-if-none

@@ -1,0 +1,59 @@
+# On a version tag: the full suite, then the quantized file is built, checked, and only then released.
+# slmgate is a submodule or a copy at tools/slmgate.
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+jobs:
+  full:
+    uses: ./.github/workflows/full.yml
+
+  artifact:
+    needs: full
+    # Speed and memory are this runner's. Name a self-hosted one to measure the target device.
+    runs-on: ubuntu-latest
+    timeout-minutes: 300
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          lfs: true
+          submodules: true
+          persist-credentials: false
+
+      - name: Build the quantized file, and check it against its checkpoint
+        uses: ./tools/slmgate
+        with:
+          model: checkpoints/candidate
+          quantization: Q4_K_M
+          reference: checkpoints/candidate
+          suite: full
+          extras: build,canary
+          output: reports/device
+
+      - name: Gate the same file against the baseline
+        uses: ./tools/slmgate
+        with:
+          model: reports/device/model.gguf
+          suite: full
+          extras: build,canary
+          output: reports/gate
+
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: artifact-reports
+          path: |
+            reports
+            !reports/device/model.gguf
+
+      - name: Release the file that passed
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: gh release create "$GITHUB_REF_NAME" reports/device/model.gguf --notes-file reports/gate/summary.md
