@@ -27,6 +27,7 @@ class PromptSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class TaskSpec(PromptSpec, frozen=True, kw_only=True):
     data: str
     schema: str | None = None
+    allow_wrapping: bool = False
     scorers: tuple[str | dict[str, Any], ...] = ()
     repeats: Count = 1
     cluster: str | None = None

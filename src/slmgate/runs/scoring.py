@@ -1,0 +1,154 @@
+"""Turns a task's generations into outcomes, with each of its scorers."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from slmgate.errors import ConfigError, DataError
+from slmgate.records import SCORE, Example, Generation, Outcome, Score
+from slmgate.runs.model import Model
+from slmgate.runs.tasks import Task
+from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
+from slmgate.scorers.judge import Judge, judged_text
+from slmgate.scorers.loading import load_scorers
+from slmgate.scorers.text import answer_of
+from slmgate.scorers.validity import Validity
+
+
+class Scoring:
+    """`model` opens a judge. A pairwise judge gives nothing here: its metrics need the other side's run."""
+
+    def __init__(self, task: Task, model: Callable[[str], Model]) -> None:
+        self._task = task
+        context = Context(task.place / "scorers", task.schema, task.spec.allow_wrapping, task.dataset.examples)
+        self._scorers = load_scorers(task.spec.scorers, context)
+        self.judges = [scorer for scorer in self._scorers if isinstance(scorer, Judge)]
+        self._models = {judge: model(judge.settings.model) for judge in self.judges}
+        self._identities = {judge: opened.identity for judge, opened in self._models.items()}
+        if task.schema is not None and not any(isinstance(scorer, Validity) for scorer in self._scorers):
+            self._scorers.append(Validity(ScorerSettings(type="validity"), context))
+        self.metrics: set[str] = set()
+        # For each scorer, the metrics under which its value (`score`) and each of its details are told.
+        self._names: dict[Scorer, dict[str, list[str]]] = {}
+        for scorer in self._scorers:
+            self._name_metrics(scorer, self._details(scorer))
+        self.lower_is_better = {
+            metric for s in self._scorers for own in s.lower_is_better() for metric in self._names[s].get(own, ())
+        }
+
+    def metrics_of(self, scorer: Scorer) -> list[str]:
+        """The metrics that hold the scorer's value."""
+        return self._names[scorer][SCORE]
+
+    def manifest(self) -> list[dict[str, Any]]:
+        manifests = [scorer.manifest() for scorer in self._scorers]
+        for scorer, manifest in zip(self._scorers, manifests, strict=True):
+            if isinstance(scorer, Judge):
+                manifest["model"] = self._identities[scorer]
+        # As they are once stored and read again, so that the two compare equal.
+        return msgspec.json.decode(msgspec.json.encode(manifests), type=list[dict[str, Any]])
+
+    def outcomes(self, examples: Sequence[Example], generations: Sequence[list[Generation]]) -> list[Outcome]:
+        errors = [next((g.error or "no answer" for g in repeats if g.failed), None) for repeats in generations]
+        answers = [
+            (example, answer_of(generation))
+            for example, repeats, error in zip(examples, generations, errors, strict=True)
+            if error is None
+            for generation in repeats
+        ]
+        columns = [self._column(scorer, answers) for scorer in self._single]
+        outcomes, start = [], 0
+        for example, repeats, error in zip(examples, generations, errors, strict=True):
+            if error is None:
+                results = [column[start : start + len(repeats)] for column in columns]
+                outcomes.append(self._outcome(example, repeats, results))
+                start += len(repeats)
+            else:
+                outcomes.append(Outcome(example, repeats, error=error))
+        return outcomes
+
+    @cached_property
+    def _single(self) -> list[Scorer]:
+        return [scorer for scorer in self._scorers if not (isinstance(scorer, Judge) and scorer.pairwise)]
+
+    def _details(self, scorer: Scorer) -> set[str]:
+        details: set[str] = set()
+        for example in self._task.examples:
+            try:
+                scorer.validate(example)
+            except ValueError as error:
+                cause = f"the {scorer.settings.type} scorer cannot grade it: {str(error).rstrip('.')}"
+                end = "" if cause.endswith("?") else "."
+                raise DataError(f"{self._task.dataset.label}, example {example.id!r}: {cause}{end}") from None
+            details.update(scorer.details(example))
+        return details
+
+    def _name_metrics(self, scorer: Scorer, details: set[str]) -> None:
+        """A detail that an earlier scorer gives too goes behind this one's name."""
+        name = scorer.settings.name
+        own = [SCORE] * (scorer is self._scorers[0]) + [name] * (name not in (None, SCORE))
+        names = {detail: [f"{name}.{detail}" if detail in self.metrics else detail] for detail in details}
+        if name in self.metrics or name in details:
+            raise ConfigError(f"{scorer.context.place}: the name {name!r} is another metric's.")
+        self._names[scorer] = names | {SCORE: list(filter(None, own))}
+        self.metrics.update(*self._names[scorer].values())
+
+    def _column(self, scorer: Scorer, answers: list[tuple[Example, Answer | Score]]) -> list[Score | Unscored]:
+        asked = [(example, answer) for example, answer in answers if isinstance(answer, Answer)]
+        if isinstance(scorer, Judge):
+            requests = [scorer.request(example, [judged_text(answer)], self._task.name) for example, answer in asked]
+            results = (scorer.graded(reply) for reply in self._models[scorer].generate(requests))
+        else:
+            results = (_guarded(scorer, example, answer) for example, answer in asked)
+        return [
+            next(results) if isinstance(answer, Answer) else self._worst(scorer, example, answer)
+            for example, answer in answers
+        ]
+
+    def _worst(self, scorer: Scorer, example: Example, unanswered: Score) -> Score:
+        """No answer earns nothing, which is 1 where a metric counts faults."""
+        faults = self.lower_is_better.union(self._task.policy.lower_is_better)
+        names = self._names[scorer]
+        worst = {own: float(not faults.isdisjoint(names[own])) for own in (SCORE, *scorer.details(example))}
+        return Score(worst.pop(SCORE), None, unanswered.reason, unanswered.failure, worst)
+
+    def _outcome(self, example: Example, repeats: list[Generation], results: list[list[Score | Unscored]]) -> Outcome:
+        totals: dict[str, float] = {}
+        extracted = reason = failure = None
+        for scorer, scores in zip(self._single, results, strict=True):
+            names = self._names[scorer]
+            for index, score in enumerate(scores):
+                if isinstance(score, Unscored):
+                    return Outcome(example, repeats, error=score.error)
+                for own, value in ((SCORE, score.value), *score.details.items()):
+                    if own not in names or not 0 <= value <= 1:
+                        return Outcome(example, repeats, error=_misreport(scorer, own, value))
+                    for metric in names[own]:
+                        totals[metric] = totals.get(metric, 0.0) + value
+                if index == 0 and scorer is self._scorers[0]:
+                    extracted = score.extracted
+                if reason is None and score.reason:
+                    reason, failure = _blame(score, repeats[index])
+        if len(repeats) > 1:
+            totals = {metric: total / len(repeats) for metric, total in totals.items()}
+        return Outcome(example, repeats, totals, extracted, reason, failure)
+
+
+def _guarded(scorer: Scorer, example: Example, answer: Answer) -> Score | Unscored:
+    try:
+        return scorer.score(example, answer)
+    except (Exception, SystemExit) as error:  # A user's code: its exit status must not become the gate's.
+        return Unscored(f"the {scorer.settings.type} scorer raised {type(error).__name__}: {error}")
+
+
+def _misreport(scorer: Scorer, own: str, value: float) -> str:
+    cause = "which is not among its details" if 0 <= value <= 1 else f"of {value}, not a number from 0 to 1"
+    return f"the {scorer.settings.type} scorer gave a {own!r} {cause}"
+
+
+def _blame(score: Score, generation: Generation) -> tuple[str | None, str | None]:
+    if generation.finish_reason != "length":
+        return score.reason, score.failure
+    return f"{score.reason} (the token limit cut the output)", "cut off" if score.extracted is None else score.failure

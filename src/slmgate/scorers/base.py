@@ -1,0 +1,83 @@
+"""What a scorer is. Built-in ones and a plugin's alike extend `Scorer`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from slmgate.errors import ConfigError
+from slmgate.records import Example, Score
+from slmgate.settings import Place
+
+
+class Answer(Struct, frozen=True):
+    """What a generation says once its reasoning is taken out."""
+
+    text: str
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class Unscored(Struct, frozen=True):
+    """A scorer's own failure, which says nothing of the answer."""
+
+    error: str
+
+
+class Context(Struct, frozen=True):
+    """Where a scorer was named, what its task asks of JSON, and the whole dataset."""
+
+    place: Place = Place()
+    schema: dict[str, Any] | None = None
+    allow_wrapping: bool = False
+    examples: Sequence[Example] = ()
+
+    def read(self, written: str) -> bytes:
+        """A file that the scorer's settings name."""
+        try:
+            return self.place.path(written).read_bytes()
+        except OSError as error:
+            raise ConfigError(f"{self.place}: cannot read {written}: {error.strerror}.") from None
+
+
+class ScorerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A scorer's keys in slmgate.yaml. Each scorer adds its own."""
+
+    type: str
+    name: Annotated[str, Meta(min_length=1)] | None = None
+    main: bool = False
+
+
+class Scorer:
+    """Grades one answer at a time. `version` goes up whenever some answer would get another score."""
+
+    version: ClassVar[int]
+    Settings: ClassVar[type[ScorerSettings]] = ScorerSettings
+
+    def __init__(self, settings: ScorerSettings, context: Context) -> None:
+        self.settings = settings
+        self.context = context
+
+    def score(self, example: Example, answer: Answer) -> Score | Unscored:
+        raise NotImplementedError
+
+    def validate(self, example: Example) -> None:
+        """Raises ValueError, saying why, for an example that cannot be graded. It runs before any inference."""
+
+    def details(self, example: Example) -> Iterable[str]:
+        """The names in `Score.details` for this example, whatever the answer."""
+        return ()
+
+    def lower_is_better(self) -> Iterable[str]:
+        """The details that count faults, with `score` for the value itself."""
+        return ()
+
+    def manifest(self) -> dict[str, Any]:
+        """All that can change a score, with files as their hashes."""
+        return {**msgspec.to_builtins(self.settings), "version": self.version}
+
+
+def expected_of(example: Example) -> Any:
+    if example.expected is None or (isinstance(example.expected, str) and not example.expected.strip()):
+        raise ValueError("it has no `expected`")
+    return example.expected

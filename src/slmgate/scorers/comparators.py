@@ -1,0 +1,110 @@
+"""The ways in which one value can equal another."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from slmgate.errors import ConfigError
+from slmgate.scorers.dates import readings
+from slmgate.scorers.numerals import amount, decimal_point, locale_named, within
+from slmgate.scorers.text import composed, normalized, shown
+from slmgate.settings import Place, convert, suggest
+
+ComparatorSpec = str | dict[str, Any]
+Tolerance = Annotated[float, Meta(ge=0, le=1e300)]
+
+
+class Comparator(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Exact: the same JSON type and value. `1` equals `1.0`, but neither `true` nor `"1"`."""
+
+    def same(self, gold: Any, given: Any) -> bool:
+        if isinstance(gold, str) and isinstance(given, str):
+            return gold == given or self._same_text(gold, given)
+        return bool(gold == given) and isinstance(gold, bool) == isinstance(given, bool)
+
+    def validate(self, gold: Any) -> None:
+        """Raises ValueError for a gold value that nothing could equal."""
+
+    def _same_text(self, gold: str, given: str) -> bool:
+        return composed(gold) == composed(given)
+
+
+class Normalized(Comparator, frozen=True):
+    def _same_text(self, gold: str, given: str) -> bool:
+        return normalized(gold) == normalized(given)
+
+
+class Fuzzy(Comparator, frozen=True, kw_only=True):
+    threshold: Annotated[float, Meta(gt=0, le=1)] = 0.9
+
+    def _same_text(self, gold: str, given: str) -> bool:
+        from rapidfuzz.distance import Indel
+
+        return Indel.normalized_similarity(normalized(gold), normalized(given)) >= self.threshold - 1e-9
+
+
+class Localized(Comparator, frozen=True, kw_only=True):
+    locale: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.locale is not None:
+            locale_named(self.locale)
+
+
+class Numeric(Localized, frozen=True, kw_only=True):
+    tolerance: Tolerance = 0.0
+    relative_tolerance: Tolerance = 0.0
+
+    def same(self, gold: Any, given: Any) -> bool:
+        if super().same(gold, given):
+            return True
+        right, number = (amount(value, decimal_point(self.locale)) for value in (gold, given))
+        if right is None or number is None:
+            return False
+        return within(number, right, self.tolerance, self.relative_tolerance)
+
+    def validate(self, gold: Any) -> None:
+        if amount(gold, decimal_point(self.locale)) is None:
+            raise ValueError(f"{shown(gold)} is no number")
+
+
+class Date(Localized, frozen=True):
+    def _same_text(self, gold: str, given: str) -> bool:
+        return readings(gold, self.locale) == readings(given, self.locale)
+
+    def validate(self, gold: Any) -> None:
+        days = readings(gold, self.locale) if isinstance(gold, str) else set()
+        if len(days) > 1:
+            raise ValueError(f"{shown(gold)} can be two dates. Write it as YYYY-MM-DD, or give the comparator a locale")
+        if not days:
+            raise ValueError(f"{shown(gold)} is no date")
+
+
+class Unordered(Comparator, frozen=True, kw_only=True):
+    """A list in any order, whose items are compared as `items` says."""
+
+    items: ComparatorSpec | None = None
+
+
+class Ignore(Comparator, frozen=True):
+    """Any value, or none."""
+
+
+COMPARATORS: dict[str, type[Comparator]] = {
+    "exact": Comparator,
+    "normalized": Normalized,
+    "number": Numeric,
+    "date": Date,
+    "unordered": Unordered,
+    "fuzzy": Fuzzy,
+    "ignore": Ignore,
+}
+
+
+def load_comparator(spec: ComparatorSpec, place: Place) -> Comparator:
+    settings = {"type": spec} if isinstance(spec, str) else dict(spec)
+    kind = str(settings.pop("type", ""))
+    if kind not in COMPARATORS:
+        cause = f"unknown comparator {kind!r}" if kind else "a comparator needs a `type`"
+        raise ConfigError(f"{place}: {cause}. {suggest(kind, COMPARATORS)}")
+    return convert(settings, COMPARATORS[kind], place)

@@ -1,0 +1,38 @@
+"""Token F1, for short free text."""
+
+import re
+from collections import Counter
+
+from slmgate.records import Example, Score
+from slmgate.scorers.base import Answer, Scorer
+from slmgate.scorers.text import expected_texts, normalized, shown
+
+# A number with its sign and separators, one character of a script without spaces, or a word.
+_TOKEN = re.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_\u3040-\u30ff\u3400-\u9fff]+")
+_ARTICLES = {"a", "an", "the"}
+
+
+class TokenF1(Scorer):
+    version = 1
+
+    def validate(self, example: Example) -> None:
+        expected_texts(example)
+
+    def score(self, example: Example, answer: Answer) -> Score:
+        given = _tokens(answer.text)
+        value, gold = max((_f1(given, _tokens(gold)), gold) for gold in expected_texts(example))
+        if value == 1:
+            return Score(1.0, answer.text)
+        reason = f"expected {shown(gold)}, got {shown(answer.text)}"
+        return Score(value, answer.text or None, reason, "partly right" if value else "wrong answer")
+
+
+def _tokens(text: str) -> Counter[str]:
+    plain = normalized(text)
+    words = _TOKEN.findall(plain.replace("'", ""))
+    return Counter([word for word in words if word not in _ARTICLES] or words or plain.split())
+
+
+def _f1(given: Counter[str], gold: Counter[str]) -> float:
+    shared = (given & gold).total()
+    return 2 * shared / (given.total() + gold.total()) if shared else 0.0

@@ -1,0 +1,63 @@
+"""From a task's `scorers` to scorers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from slmgate.errors import ConfigError
+from slmgate.plugins import load_plugin
+from slmgate.records import SCORE, Example
+from slmgate.scorers.base import Context, Scorer
+from slmgate.settings import convert
+
+ScorerSpec = str | dict[str, Any]
+
+
+def load_scorers(specs: Sequence[ScorerSpec], context: Context) -> list[Scorer]:
+    """The scorers as named, the main one first."""
+    specs = specs or [default_type(context.examples)]
+    scorers = [load_scorer(spec, replace(context, place=context.place / index)) for index, spec in enumerate(specs)]
+    names = [scorer.settings.name for scorer in scorers]
+    if len(scorers) > 1 and (None in names or len(set(names)) < len(names)):
+        raise ConfigError(f"{context.place}: of several scorers, each needs a `name` of its own.")
+    if len(scorers) > 1 and sum(scorer.settings.main for scorer in scorers) != 1:
+        raise ConfigError(f"{context.place}: of several scorers, exactly one needs `main: true`.")
+    scorers.sort(key=lambda scorer: not scorer.settings.main)
+    if any(scorer.settings.name == SCORE for scorer in scorers[1:]):
+        raise ConfigError(f"{context.place}: the name {SCORE!r} is the main scorer's.")
+    return scorers
+
+
+def load_scorer(spec: ScorerSpec, context: Context) -> Scorer:
+    if not type_of(spec):
+        raise ConfigError(f"{context.place}: a scorer needs a `type`.")
+    kind: type[Scorer] = load_plugin("scorer", type_of(spec), context.place)
+    settings = {"type": spec} if isinstance(spec, str) else spec
+    return kind(convert(settings, kind.Settings, context.place), context)
+
+
+def type_of(spec: ScorerSpec) -> str:
+    return spec if isinstance(spec, str) else str(spec.get("type") or "")
+
+
+def default_type(examples: Sequence[Example]) -> str:
+    if any(example.extra.get("check") is not None for example in examples):
+        return "check"
+    if any(example.extra.get("tools") for example in examples):
+        return "tool_calls"
+    golds = [example.expected for example in examples if example.expected is not None]
+    if golds and all(map(_is_object, golds)):
+        return "fields"
+    if any(isinstance(gold, str) and "####" in gold for gold in golds):
+        return "number"
+    return "exact"
+
+
+def _is_object(gold: Any) -> bool:
+    """Also a list of objects, and an object that a chat turn or a spreadsheet cell holds as text."""
+    if isinstance(gold, str):
+        return "".join(gold[:40].split()).startswith(('{"', '[{"', "{}"))
+    if isinstance(gold, dict):
+        return all(map(_is_object, gold["$any"])) if isinstance(gold.get("$any"), list) else True
+    return isinstance(gold, list) and all(isinstance(item, dict) for item in gold)

@@ -1,0 +1,196 @@
+"""The number that an answer settles on, compared as a value."""
+
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Literal, NamedTuple
+
+from slmgate.records import Example, Score
+from slmgate.scorers.base import Answer, Scorer, ScorerSettings, expected_of
+from slmgate.scorers.comparators import Tolerance
+from slmgate.scorers.json_text import closing
+from slmgate.scorers.numerals import (
+    CURRENCY,
+    MAGNITUDES,
+    Numeral,
+    amount,
+    decimal_point,
+    last_numeral,
+    numerals,
+    plain,
+    read,
+    respelled,
+    within,
+)
+from slmgate.scorers.statements import REACH, Statement, decisive, statements
+from slmgate.scorers.text import input_text, shown, turns
+
+_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_WORDS = {word: n for n, word in enumerate([*_UNITS.split(), "seventeen", "eighteen", "nineteen"])}
+_WORDS |= {word: 20 + 10 * n for n, word in enumerate(_TENS.split())}
+_IN_WORDS = re.compile(rf"[\s*:]*+({'|'.join(_WORDS)})(?:[- ]({'|'.join(_UNITS.split()[1:10])}))?[.!*]*(?:\n|$)", re.I)
+
+_LEAD_IN = re.compile(
+    rf"(?:[\s*_`\"'(\[{{:=≈~]|{CURRENCY}|\\[(\[]|\\(?:text|math)\w*|\\approx|[a-z] ?="
+    r"|\b(?:about|approximately|around|roughly|exactly|therefore|thus|just|then|actually|usd|eur),?)*+",
+    re.I,
+)
+_OPERATOR = re.compile(r"[ %)]*+(?:[-+*/×x÷·^]|\\times|\\cdot|\\div) ?[$(]*\d|[ %)]*+=")
+_IRRATIONAL_BEFORE = re.compile(r"(?:sqrt|√|\blog|\bln|\bsin|\bcos|\btan)[ {(]?$|(?:π|pi|\})\}?[/{]$")
+_IRRATIONAL_AFTER = re.compile(r" ?(?:\\?sqrt|√|π|\\?pi\b|/ ?(?:\\?sqrt|√|π|\\?pi\b))")
+_HEDGE = re.compile(rf"(?:[ %*]|[a-z]++ (?=or ))*+,? ?(?:or|to)(?: maybe| possibly| perhaps)? \**{CURRENCY}?", re.I)
+_CLAUSE_END = re.compile(r"[.!?;](?:\s|$)|\n|,? \(|, |\s(?:because|since|which|as)\s")
+_RESULT = re.compile(rf"=[\s*]*+{CURRENCY}?$")
+_BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
+
+
+class NumberSettings(ScorerSettings, frozen=True, kw_only=True):
+    extract: Literal["stated", "last"] = "stated"
+    tolerance: Tolerance = 0.0
+    relative_tolerance: Tolerance = 0.0
+    locale: str | None = None
+
+    def __post_init__(self) -> None:
+        decimal_point(self.locale)
+
+
+class _Reading(NamedTuple):
+    numeral: Numeral
+    written: str
+
+
+class Number(Scorer):
+    version = 1
+    Settings = NumberSettings
+    settings: NumberSettings
+
+    def validate(self, example: Example) -> None:
+        self._gold(example)
+
+    def score(self, example: Example, answer: Answer) -> Score:
+        gold = self._gold(example)
+        found = self._extract(respelled(answer.text))
+        if found is None:
+            return Score(0.0, None, "the answer holds no number", "no number")
+        value, magnitude = found.numeral.value, found.numeral.magnitude
+        if value is None:
+            return Score(0.0, None, f"{shown(found.written)} is not one plain number", "no single number")
+        # "5 million" is 5 to a question that asks in millions.
+        in_asked_unit = magnitude and magnitude in input_text(example) and value / MAGNITUDES[magnitude] == gold
+        if in_asked_unit or within(value, gold, self.settings.tolerance, self.settings.relative_tolerance):
+            return Score(1.0, plain(value))
+        return Score(0.0, plain(value), f"expected {plain(gold)}, got {plain(value)}", "wrong number")
+
+    def _gold(self, example: Example) -> Fraction:
+        expected = expected_of(example)
+        final = expected.rpartition("####")[2].strip() if isinstance(expected, str) else expected
+        gold = amount(final, decimal_point(self.settings.locale))
+        if gold is None:
+            raise ValueError(f"`expected` is {shown(expected)}, which is no number")
+        return gold
+
+    def _extract(self, text: str) -> _Reading | None:
+        point = decimal_point(self.settings.locale)
+        if self.settings.extract == "last":
+            match = last_numeral(text)
+            return _Reading(read(match, point), match[0]) if match else None
+        for turn in turns(text):
+            if found := decisive(turn, _stated(turn, point)) or _last(turn, point) or _in_words(turn):
+                return found
+        return None
+
+
+def _stated(text: str, point: str) -> Iterator[tuple[Statement, _Reading]]:
+    for statement in statements(text):
+        said = text[statement.end : statement.end + REACH]
+        if statement.marker == "boxed":
+            found = _boxed(said[: closing(said, 0)], point)
+        else:
+            found = _leading(said, point, statement.marker) or _in_words(said)
+            # A label that opens the text may introduce the whole working, not its result.
+            if not found and statement.marker != "####" and (statement.final or statement.start > 2):
+                found = _in_sentence(said, point, statement.final)
+        if found:
+            yield statement, found
+
+
+def _boxed(content: str, point: str) -> _Reading | None:
+    result = content.rpartition("=")[2]
+    matches = list(numerals(result))
+    return _whole(result, matches[0], point) if len(matches) == 1 else _unclear(content) if matches else None
+
+
+def _leading(said: str, point: str, marker: str) -> _Reading | None:
+    """The number that the statement begins with, or the result of the sum that it begins with."""
+    start = _LEAD_IN.match(said).end()  # type: ignore[union-attr]
+    match = next(numerals(said, start), None)
+    if match is None or match.start() != start:
+        return None
+    rest = said[match.end() :]
+    if (marker == "####" or "\n" in said[:start]) and re.match(r"[.):] +\**[A-Z]", rest):
+        return None  # The number of a heading or of a step.
+    if not rest:
+        return _whole(said, match, point)
+    clause = said[: end.start() if (end := _CLAUSE_END.search(said, match.end())) else None]
+    *others, last = numerals(clause, start)
+    if others and _RESULT.search(clause, 0, last.start()):
+        return None if marker == "A:" and said[len(clause) :].strip(" .\n") else _whole(clause, last, point)
+    if _OPERATOR.match(rest) and others:
+        return _unclear(clause)
+    return (
+        None
+        if marker == "A:" and (others or len(rest.split()) > 3 > len(said) - len(clause) - 1)
+        else _whole(said, match, point)
+    )
+
+
+def _in_sentence(said: str, point: str, final: bool) -> _Reading | None:
+    """The number in a sentence such as "Final answer: she makes $18 a day"."""
+    line = said.lstrip(" \n*:").partition("\n")[0]
+    if not final or re.match(r"not\b|\d+[.)] ", line):
+        return None
+    bold = _BOLD.findall(line)
+    return _last(bold[0] if len(bold) == 1 else re.split(r"[.!] |,? (?:because|since)\b| \(", line)[0], point)
+
+
+def _last(text: str, point: str) -> _Reading | None:
+    if not (match := last_numeral(text)):
+        return None
+    near = max(match.start() - 40, 0)
+    for earlier in numerals(text, near, match.start()) if " or " in text[near : match.start()] else ():
+        if (hedge := _HEDGE.match(text, earlier.end())) and hedge.end() == match.start() and " or " in hedge[0]:
+            return _whole(text, earlier, point) if _same_unit(text, earlier, match) else _whole(text, match, point)
+    return _whole(text, match, point)
+
+
+def _whole(text: str, match: re.Match[str], point: str) -> _Reading:
+    """The number, unless it is part of something larger: a root, a range, or one of two guesses."""
+    numeral, (start, end) = read(match, point), match.span()
+    if _IRRATIONAL_BEFORE.search(text, max(start - 6, 0), start) or _IRRATIONAL_AFTER.match(text, end):
+        return _unclear(text[max(start - 6, 0) : end + 8])
+    hedge = _HEDGE.match(text, end, end + 40)
+    other = next(numerals(text, hedge.end(), hedge.end() + 40), None) if hedge else None
+    if hedge and other and other.start() == hedge.end() and _same_unit(text, match, other):
+        value = read(other, point).value
+        if value != numeral.value:
+            return _unclear(text[start : other.end()])
+    return _Reading(numeral, match[0])
+
+
+def _same_unit(text: str, first: re.Match[str], second: re.Match[str]) -> bool:
+    """ "90 minutes or 1.5 hours" says one thing twice, where "5 or 6 days" guesses."""
+    units = [re.match(r" ?(%|[a-z]*)", text[match.end() : match.end() + 20]) for match in (first, second)]
+    before, after = (unit[1] if unit else "" for unit in units)
+    return before == after or (before in ("", "or", "to") and after != "%")
+
+
+def _in_words(text: str) -> _Reading | None:
+    if not (match := _IN_WORDS.match(text)):
+        return None
+    value = sum(_WORDS.get(word.lower(), 0) for word in match.groups() if word)
+    return _Reading(Numeral(Fraction(value)), match[0])
+
+
+def _unclear(written: str) -> _Reading:
+    return _Reading(Numeral(None), written.strip())

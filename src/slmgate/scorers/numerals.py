@@ -1,0 +1,161 @@
+"""Numbers as people write them, read as exact values."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from babel import Locale
+
+MAGNITUDES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+CURRENCY = r"[$€£¥₹]"
+
+_MAX_CHARACTERS = 100
+_VULGAR = "[¼-¾⅐-⅞]"
+_EXPONENT = r"\ ?\^\ ?[{(]?(?P<NAME>[-+]?\d++)[})]?"
+_NUMERAL = re.compile(
+    rf"""(?=[-\d.\\¼-¾⅐-⅞])
+    (?P<minus>(?<![A-Za-z\d)\]%-])-(?:{CURRENCY}\ ?)?)?
+    (?<![\d^_])(?<!\^[{{(-])(?:(?<![A-Za-z])|(?<=\dx)|(?<=USD|EUR|GBP|CHF|usd|eur|gbp|chf))
+    (?: (?P<other>\d++(?::\d++)++|\d++/\d++/\d++|\d{{4}}-\d\d-\d\d)
+      | (?:(?P<whole>\d++)(?:\ and\ |\ ?))??
+        (?: (?<!\d)(?P<over>\d++)/(?P<under>\d++)(?![.,]\d)
+          | \\[dt]?frac\{{(?P<tex_over>-?\d++)\}}\{{(?P<tex_under>\d++)\}}
+          | (?P<vulgar>{_VULGAR}) )
+      | (?P<digits>\d{{1,3}}(?:\ \d{{3}}(?![\d/]))++(?:[.,]\d++)?|\d++(?:[.,'’]\d++)*+|(?<![.)])\.\d++)
+        (?: [eE](?P<ten>[-+]?\d++)
+          | \ ?(?:[x×*·]|\\times|\\cdot)\ ?10{_EXPONENT.replace("NAME", "times_ten")}
+          | {_EXPONENT.replace("NAME", "power")} )?
+    )
+    (?:\ (?P<magnitude>{"|".join(MAGNITUDES)})\b)?""",
+    re.X,
+)
+_SPELLINGS = {"−": "-", "–": "-", "⁄": "/", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "{,}": ",", ",\\!": ","}
+_SPELLINGS |= {"\\,": " ", "\\$": "$", "\\%": "%"}
+_UNIT = r"[^\d()<>≤≥~+-]{0,12}"
+_BEFORE_AMOUNT = re.compile(
+    rf"\s*+(?P<open>\()?(?P<minus>-)?\+?(?:[A-Z]{{1,3}}|(?i:rs|fr|kr|usd|eur)\.?)?{CURRENCY}?\s*"
+)
+_AFTER_AMOUNT = re.compile(rf"(?:[.,]-)?\s?(?![kKM]\b){_UNIT}(?P<close>\))?\s*")
+
+
+class Numeral(NamedTuple):
+    """`value` is None for digits that are no single number, such as a time of day or `1.2.3`."""
+
+    value: Fraction | None
+    magnitude: str | None = None
+
+
+def respelled(text: str) -> str:
+    """With the signs and spaces of typography and LaTeX as a keyboard has them."""
+    if not text.isascii() or "\\" in text or "{" in text:
+        for fancy, plain in _SPELLINGS.items():
+            text = text.replace(fancy, plain)
+    return text
+
+
+def numerals(text: str, start: int = 0, end: int | None = None) -> Iterator[re.Match[str]]:
+    return _NUMERAL.finditer(text, start, len(text) if end is None else end)
+
+
+def last_numeral(text: str) -> re.Match[str] | None:
+    """No number spans two lines, so the search can go back a line at a time."""
+    end = len(text)
+    while end > 0:
+        start = text.rfind("\n", 0, end) + 1
+        if found := list(numerals(text, start, end)):
+            return found[-1]
+        end = start - 1
+    return None
+
+
+def read(match: re.Match[str], point: str = ".") -> Numeral:
+    try:
+        value = _value(match, point) * MAGNITUDES.get(match["magnitude"], 1) * (-1 if match["minus"] else 1)
+    except (ValueError, ZeroDivisionError):
+        return Numeral(None)
+    return Numeral(value, match["magnitude"])
+
+
+def amount(value: Any, point: str = ".") -> Fraction | None:
+    """A JSON number, or a text that is one number with at most a currency or a unit."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    if not isinstance(value, str):
+        return Fraction(str(value)) if isinstance(value, int) or math.isfinite(value) else None
+    if len(value) > _MAX_CHARACTERS:
+        return None
+    if value.isdecimal():
+        return Fraction(int(value))
+    text = respelled(value)
+    if not (match := _NUMERAL.search(text)):
+        return None
+    before, after = _BEFORE_AMOUNT.fullmatch(text[: match.start()]), _AFTER_AMOUNT.fullmatch(text[match.end() :])
+    number = read(match, point).value
+    if number is None or not before or not after or bool(before["open"]) != bool(after["close"]):
+        return None
+    return -abs(number) if before["minus"] or before["open"] else number  # Accounts put a debit in brackets.
+
+
+def within(given: Fraction, gold: Fraction, tolerance: float, relative_tolerance: float) -> bool:
+    if given == gold or not (tolerance or relative_tolerance):
+        return given == gold
+    return abs(given - gold) <= max(Fraction(str(tolerance)), Fraction(str(relative_tolerance)) * abs(gold))
+
+
+def plain(value: Fraction) -> int | float:
+    return value.numerator if value.denominator == 1 and value.numerator.bit_length() < 63 else float(value)
+
+
+@cache
+def locale_named(name: str) -> "Locale":
+    from babel import Locale, UnknownLocaleError
+
+    try:
+        return Locale.parse(name.replace("-", "_"))
+    except (ValueError, UnknownLocaleError):
+        raise ValueError(f"unknown locale {name!r}; write one like de or en_GB") from None
+
+
+@cache
+def decimal_point(locale: str | None) -> str:
+    if locale is None:
+        return "."
+    from babel.numbers import get_decimal_symbol
+
+    return "," if get_decimal_symbol(locale_named(locale)) == "," else "."
+
+
+def _value(match: re.Match[str], point: str) -> Fraction:
+    if match["other"] or len(match[0]) > _MAX_CHARACTERS:
+        raise ValueError
+    if digits := match["digits"]:
+        value = _decimal(digits, point)
+        if exponent := match["ten"] or match["times_ten"] or match["power"]:
+            if abs(int(exponent)) * (len(digits) if match["power"] else 1) > _MAX_CHARACTERS:
+                raise ValueError
+            return value ** int(exponent) if match["power"] else value * Fraction(10) ** int(exponent)
+        return value
+    whole = int(match["whole"] or 0)
+    if match["vulgar"]:
+        return whole + Fraction(unicodedata.numeric(match["vulgar"])).limit_denominator(10)
+    return whole + Fraction(int(match["over"] or match["tex_over"]), int(match["under"] or match["tex_under"]))
+
+
+def _decimal(digits: str, point: str) -> Fraction:
+    """By the given decimal point, or by the other where only that makes a number, as in `1.240,50`."""
+    if digits.isdecimal():
+        return Fraction(int(digits))
+    for mark in (point, "," if point == "." else "."):
+        whole, _, fraction = digits.partition(mark)
+        groups = re.split(r"\D", whole)
+        grouped = len(groups[0]) <= 3 and groups[0] != "0" and len(groups[-1]) == 3
+        if (not fraction or fraction.isdecimal()) and (
+            len(groups) == 1 or (grouped and all(len(group) in (2, 3) for group in groups[1:]))
+        ):
+            return Fraction(int("".join(groups) + fraction), 10 ** len(fraction))
+    raise ValueError

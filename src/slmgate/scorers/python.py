@@ -1,0 +1,102 @@
+"""The user's own function as a scorer."""
+
+import hashlib
+import numbers
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import redirect_stdout
+from types import ModuleType
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from slmgate.errors import ConfigError
+from slmgate.records import SCORE, Example, Score
+from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
+from slmgate.scorers.text import shown
+from slmgate.settings import suggest
+
+_WORDS = ("extracted", "reason", "failure")
+
+
+class PythonSettings(ScorerSettings, frozen=True, kw_only=True):
+    """`function` is `FILE.py:NAME`. `files` are the others that it depends on."""
+
+    function: str
+    files: tuple[str, ...] = ()
+    details: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+    lower_is_better: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.function.rpartition(":")[0].endswith(".py"):
+            raise ValueError("`function` must be like scorers.py:grade")
+        if taken := {SCORE, *_WORDS}.intersection(self.details):
+            raise ValueError(f"{min(taken)!r} cannot be the name of a detail")
+        if unknown := set(self.lower_is_better) - {SCORE, *self.details}:
+            raise ValueError(f"`lower_is_better` names {min(unknown)!r}, which is neither `score` nor in `details`")
+
+
+class Python(Scorer):
+    version = 1
+    Settings = PythonSettings
+    settings: PythonSettings
+
+    def __init__(self, settings: PythonSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        file, _, self._name = settings.function.rpartition(":")
+        sources = [context.read(written) for written in (file, *settings.files)]
+        self._hashes = [hashlib.sha256(source).hexdigest() for source in sources]
+        self._function = self._load(file, sources[0])
+
+    def manifest(self) -> dict[str, Any]:
+        return {**super().manifest(), "function": self._name, "files": self._hashes}
+
+    def details(self, example: Example) -> Iterable[str]:
+        return self.settings.details
+
+    def lower_is_better(self) -> Iterable[str]:
+        return self.settings.lower_is_better
+
+    def score(self, example: Example, answer: Answer) -> Score | Unscored:
+        row = {**example.extra, "id": example.id, "input": example.input, "expected": example.expected}
+        row |= {"slices": example.slices, "output_tool_calls": answer.tool_calls}
+        with redirect_stdout(sys.stderr):  # Standard output is for results.
+            returned = self._function(answer.text, _copied(row))
+        values = dict(returned) if isinstance(returned, Mapping) else {SCORE: returned}
+        extracted, reason, failure = (values.pop(key, None) for key in _WORDS)
+        for name in (SCORE, *self.settings.details, *values):
+            if not _is_number(values.get(name)):
+                return Unscored(
+                    f"{self.settings.function} returned {shown(values.get(name))} as {name!r}, not a number"
+                )
+        details = {name: float(value) for name, value in values.items()}
+        return Score(details.pop(SCORE), _copied(extracted), reason and str(reason), failure and str(failure), details)
+
+    def _load(self, file: str, source: bytes) -> Callable[[str, dict[str, Any]], object]:
+        """Runs the very bytes that were hashed. Modules beside the file can be imported."""
+        path = self.context.place.path(file)
+        module = ModuleType(f"slmgate_scorer_{self._hashes[0][:12]}")
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        try:
+            with redirect_stdout(sys.stderr):
+                exec(compile(source, path, "exec"), module.__dict__)
+        except (Exception, SystemExit) as error:
+            raise ConfigError(f"{self.context.place}: {file} does not load: {type(error).__name__}: {error}") from None
+        functions = {name: value for name, value in vars(module).items() if callable(value)}
+        if self._name not in functions:
+            cause = f"{file} has no function {self._name!r}"
+            raise ConfigError(f"{self.context.place}: {cause}. {suggest(self._name, functions)}")
+        return functions[self._name]  # type: ignore[no-any-return]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (hasattr(value, "__float__") and not isinstance(value, str))
+
+
+def _copied(value: Any) -> Any:
+    """As plain JSON values, so that the function can neither change an example nor return what cannot be stored."""
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))

@@ -1,0 +1,91 @@
+"""Reading a model's text: its reasoning, its run-on turns, and the differences that do not count."""
+
+import json
+import re
+import unicodedata
+from typing import Any
+
+from slmgate.records import Example, Generation, Score
+from slmgate.scorers.base import Answer, expected_of
+
+CORRECTION = re.compile(r"\b(?:wait|actually|correction|corrected|oops|sorry|mistake|on second thought)\b", re.I)
+
+_REASONING_TAG = re.compile(r"<(/?)think(?:ing)?>|\[(/?)THINK\]")
+_NEXT_TURN = re.compile(r"\n[ \t*#]{0,8}(?:Question|Q|Problem|User|Human|Frage)(?: ?\d{1,3})?\*{0,2}:")
+_QUOTES = str.maketrans("‘’“”„«»", '\'\'"""""')
+_SHOWN_CHARACTERS = 80
+
+
+def answer_of(generation: Generation) -> Answer | Score:
+    """What there is to grade, or the 0 of a generation that never came to an answer."""
+    if generation.finish_reason == "context_overflow":
+        return Score(0.0, None, "the prompt does not fit the model's context", "context overflow")
+    text, unfinished = _without_reasoning(generation.text, generation.thinking)
+    if unfinished and not text and not generation.tool_calls:
+        return Score(0.0, None, "the output ends inside its reasoning", "unfinished reasoning")
+    return Answer(text, generation.tool_calls)
+
+
+def _without_reasoning(text: str, inside: bool) -> tuple[str, bool]:
+    kept: list[str] = []
+    start = 0
+    for tag in _REASONING_TAG.finditer(text):
+        closes = bool(tag[1] or tag[2])
+        if closes and not inside:
+            kept.clear()  # The template opened this block, so all before was reasoning.
+        elif not inside:
+            kept.append(text[start : tag.start()])
+        inside, start = not closes, tag.end()
+    if not inside:
+        kept.append(text[start:])
+    return "".join(kept).strip(), inside
+
+
+def turns(text: str) -> list[str]:
+    """The text, split wherever the model goes on to ask itself another question."""
+    return _NEXT_TURN.split(text)
+
+
+def composed(text: str) -> str:
+    """One spelling for letters that Unicode can write in two ways."""
+    return unicodedata.normalize("NFC", text)
+
+
+def folded(text: str) -> str:
+    return composed(text).casefold()
+
+
+def normalized(text: str) -> str:
+    """Without case, spacing, quotes or emphasis around it, or a closing stop. Signs and symbols stay."""
+    plain = " ".join(unicodedata.normalize("NFKC", text).translate(_QUOTES).casefold().split())
+    return plain.lstrip("\"'`* ").rstrip("\"'`* .!。") or plain
+
+
+def shown(value: Any) -> str:
+    """A value, short enough for a reason."""
+    text = json.dumps(value[:_SHOWN_CHARACTERS] if isinstance(value, str) else value, ensure_ascii=False, default=str)
+    return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def expected_texts(example: Example) -> list[str]:
+    """The right answers of an example whose `expected` is one text or a list of alternatives."""
+    expected = expected_of(example)
+    if isinstance(expected, dict) and "$any" in expected:
+        expected = expected["$any"]
+    texts = []
+    for value in expected if isinstance(expected, list) and expected else [expected]:
+        if not isinstance(value, str | int | float) or value == "":
+            raise ValueError(f"`expected` is {shown(expected)}, not a text or a list of texts")
+        texts.append(as_text(value).strip())
+    return texts
+
+
+def input_text(example: Example) -> str:
+    """The input as a person would read it."""
+    if isinstance(example.input, str):
+        return example.input
+    return "\n\n".join(f"{turn.get('role')}: {as_text(turn.get('content') or '')}" for turn in example.input)
