@@ -8,12 +8,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from slmgate.release.build import build as build
+    from slmgate.release.compare import compare as compare
+    from slmgate.release.gate import gate as gate
+    from slmgate.release.plan import plan as plan
+    from slmgate.release.promote import promote as promote
     from slmgate.release.run import run as run
     from slmgate.release.run import show as show
+    from slmgate.release.start import demo as demo
+    from slmgate.release.start import init as init
 
 # Each verb's module in `slmgate.release`, imported on first use so that the command line starts quickly.
 _VERBS = {
     "build": "build",
+    "compare": "compare",
+    "gate": "gate",
+    "plan": "plan",
+    "promote": "promote",
+    "demo": "start",
+    "init": "start",
     "run": "run",
     "show": "run",
 }

@@ -1,5 +1,70 @@
-"""Commands."""
+"""Commands for the first five minutes."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Argument, Option
+
+from slmgate.cli.options import Json
+from slmgate.cli.output import emit, exit_status, lazily, printing, write_report
 
 commands = typer.Typer()
+
+_AFTER_DEMO = {
+    False: {
+        "slmgate gate small --suite full": "again, from stored outputs; edit slmgate.yaml and see what reruns",
+        "slmgate plan --help": "how many labels each slice needs",
+        "slmgate runs": "the stored runs; `slmgate show RUN` opens one",
+    },
+    True: {
+        "slmgate device small-q2 --reference small-f16": "agreement, speed and memory",
+        "slmgate sweep small": "the smallest build that passes",
+    },
+}
+
+
+@commands.command()
+def demo(
+    folder: Annotated[Path, Argument(help="Where the demo's project goes.")] = Path("slmgate-demo"),
+    gguf: Annotated[bool, Option("--gguf", help="Build a 2-bit GGUF, and gate it against F16.")] = False,
+    json: Json = False,
+) -> None:
+    """See whether SmolLM2-135M can replace SmolLM2-360M on an extraction task."""
+    from slmgate.release.start import demo
+    from slmgate.report.html import render_html
+
+    decision = demo(folder, gguf=gguf)
+    report = folder / ("report-gguf.html" if gguf else "report.html")
+    write_report(report, render_html(decision))
+    emit(decision, json, lazily("terminal", "show_decision"))
+    if not json:
+        with printing():
+            print(f"\nIn CI this gate would exit with status {exit_status(decision)}.\n")
+            _suggest(folder, _AFTER_DEMO[gguf])
+            print(f"\nThe report: {report.absolute()}")
+
+
+@commands.command()
+def init(folder: Annotated[Path, Argument(help="Where the project goes.")] = Path(), json: Json = False) -> None:
+    """Write a small working project to start from."""
+    from slmgate.release.start import init
+
+    def show(written: dict[str, list[Path]]) -> None:
+        print(f"Wrote {', '.join(map(str, written['files']))}.\n")
+        _suggest(folder, {"slmgate gate candidate --suite full": "then put your own models and data in slmgate.yaml"})
+
+    emit({"files": init(folder)}, json, show)
+
+
+def _suggest(folder: Path, steps: dict[str, str]) -> None:
+    print("Try next:")
+    if not shutil.which("slmgate") and (activate := Path(sys.prefix, "bin", "activate")).exists():
+        print(f"  source {shlex.quote(str(activate))}")
+    if folder != Path():
+        print(f"  cd {shlex.quote(str(folder))}")
+    for command, purpose in steps.items():
+        print(f"  {command.ljust(max(map(len, steps)))}  # {purpose}")

@@ -77,6 +77,15 @@ class Runner:
         model = StoredModel(runs, self.store, lambda: self._live_model(runs[0].model))
         return self._cleanup.enter_context(closing(model))
 
+    def check(self, models: Sequence[Model]) -> None:
+        """Raises what is wrong with the models, prompts and scorers now, before any inference."""
+        for task in self.tasks:
+            self.scoring(task)
+            for model in models:
+                model.requests(task, task.examples[:1])
+        for model in models:
+            _ = model.identity
+
     def run(self, model: Model, task: Task, watch: Watch | None = None) -> Run:
         """Scores always come afresh from the stored outputs.
 
@@ -143,7 +152,10 @@ class Runner:
         return [run for run in self.store.headers() if run.id == run_id] if run_id else []
 
     def _live_model(self, reference: str) -> Model:
-        name, spec, place = find_model(self.config, reference)
+        return self.open_model(*find_model(self.config, reference))
+
+    def open_model(self, name: str, spec: ModelSpec, place: Place) -> Model:
+        """A model from settings that already hold its backend and that backend's defaults."""
         if (concurrency := self.options.get("concurrency")) and takes_option(spec, place, "concurrency"):
             spec = replace(spec, options=spec.options | {"concurrency": concurrency})
         if self.options.get("allow_unpinned"):

@@ -1,0 +1,75 @@
+"""A checkpoint in the Hugging Face layout, with or without a LoRA adapter, read without loading it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from slmgate.backends.hub import locate
+from slmgate.errors import ConfigError, DataError
+from slmgate.files.digests import TOKENIZER_FILES, folder_sha256, matching, weights_sha256
+from slmgate.files.text import read_text
+from slmgate.settings import Place
+
+
+class Checkpoint(Struct, frozen=True):
+    base: Path
+    adapter: Path | None = None
+
+    @property
+    def tokenizer(self) -> Path:
+        """Training may have added tokens or a template, so an adapter's own tokenizer wins."""
+        return self.adapter if self.adapter and matching(self.adapter, TOKENIZER_FILES) else self.base
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return _read_json(self.base / "config.json")
+
+    @property
+    def trained_context(self) -> int | None:
+        config = self.config.get("text_config") or self.config
+        return config.get("max_position_embeddings") or config.get("n_positions")
+
+    @property
+    def chat_template(self) -> str | None:
+        for folder in filter(None, (self.adapter, self.base)):
+            if (file := folder / "chat_template.jinja").exists():
+                return read_text(file)
+            if (file := folder / "tokenizer_config.json").exists() and (own := _read_json(file).get("chat_template")):
+                return own if isinstance(own, str) else {t["name"]: t["template"] for t in own}.get("default")
+        return None
+
+    def hashes(self) -> dict[str, Any]:
+        """Its part of an identity."""
+        return {
+            "weights_sha256": weights_sha256(self.base),
+            "adapter_sha256": weights_sha256(self.adapter) if self.adapter else None,
+            "tokenizer_sha256": folder_sha256(self.tokenizer, TOKENIZER_FILES),
+        }
+
+
+def find_checkpoint(
+    source: str, place: Place, *, base: str | None = None, adapter: str | None = None, revision: str | None = None
+) -> Checkpoint:
+    folder = locate(source, place, revision)
+    if not folder.is_dir():
+        raise DataError(f"{folder}: a checkpoint is a folder, and this is a file.")
+    if not (folder / "adapter_config.json").exists():
+        if base:
+            raise ConfigError(f"{place / 'base'}: {source} is no adapter, so it takes no base.")
+        return Checkpoint(folder, locate(adapter, place) if adapter else None)
+    if adapter and adapter != source:
+        raise ConfigError(f"{place / 'adapter'}: {source} is an adapter already.")
+    base = base or _read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+    if not base:
+        raise ConfigError(f"{folder}: the adapter does not name its base. Name it with `base:`.")
+    return Checkpoint(locate(base, place), folder)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return msgspec.convert(json.loads(read_text(path)), dict[str, Any])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise DataError(f"{path}: not a JSON object: {error}.") from None

@@ -1,0 +1,1 @@
+"""What the backends that load weights themselves have in common. The engines run in a worker process."""

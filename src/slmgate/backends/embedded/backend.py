@@ -1,0 +1,125 @@
+"""The side of an embedded backend that stays in our process."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta
+
+from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing
+from slmgate.backends.embedded.hardware import default_threads
+from slmgate.errors import BackendError, ConfigError
+from slmgate.files.text import read_text
+from slmgate.progress import log
+from slmgate.records import Identity, Request
+from slmgate.settings import Place
+
+if TYPE_CHECKING:
+    from slmgate.backends.embedded.engine import Logits
+    from slmgate.backends.embedded.process import Worker
+
+_DEFAULT_CONTEXT = 8192
+_PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+
+
+class EmbeddedSettings(BackendSettings, frozen=True, kw_only=True):
+    revision: str | None = None
+    context: Annotated[int, Meta(ge=2)] | None = None
+    chat_template: str | None = None
+    template_args: dict[str, Any] = {}
+    threads: Annotated[int, Meta(ge=1)] | None = None
+    concurrency: Annotated[int, Meta(ge=1, le=255)] = 32
+    batch_tokens: Annotated[int, Meta(ge=32)] = 512
+
+
+def choose_template(named: str | None, own: str | None, place: Place) -> str:
+    """`named` is the setting: a file, a template's text, or `plain` for a base model."""
+    if named is None:
+        if own is None:
+            raise ConfigError(f"{place}: the model has no chat template. Set `chat_template` to a file, or to `plain`.")
+        return own
+    if named == "plain":
+        return _PLAIN_TEMPLATE
+    return named if "{{" in named or "{%" in named else read_text(place.path(named))
+
+
+class Embedded(ABC):
+    """A subclass pins its model, and names the function that loads it in the worker."""
+
+    loader: str
+
+    def __init__(self, settings: Any, place: Place) -> None:
+        self.settings = settings
+        self.place = place
+        self._started: Worker | None = None
+
+    @abstractmethod
+    def pin(self) -> Identity: ...
+
+    @abstractmethod
+    def files(self) -> object:
+        """What the loader needs beside the identity."""
+
+    def common_settings(self, trained_context: int | None) -> dict[str, Any]:
+        settings: EmbeddedSettings = self.settings
+        return {
+            "context": settings.context or min(trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT),
+            "threads": settings.threads or default_threads(),
+            "concurrency": settings.concurrency,
+            "batch_tokens": settings.batch_tokens,
+        }
+
+    @cached_property
+    def _identity(self) -> Identity:
+        return self.pin()
+
+    def identity(self) -> Identity:
+        return self._identity
+
+    @property
+    def _worker(self) -> Worker:
+        if self._started is None or not self._started.alive:
+            from slmgate.backends.embedded.process import Worker
+
+            source, identity = self.settings.source, self.identity()
+            log.info("Loading %s with %s on %s.", source, identity.backend, identity.settings["device"])
+            self._started = Worker(source, self.loader, self.files(), identity)
+            if self.pin() != identity:
+                self.close()
+                raise BackendError(f"{source} changed while it was in use. Run again once it is written.")
+        return self._started
+
+    def close(self) -> None:
+        if self._started:
+            self._started.close()
+
+    def generate(self, requests: Sequence[Request]) -> Answers:
+        return self._worker.stream("generate", list(requests))
+
+    def render(self, request: Request) -> RenderedPrompt:
+        rendered: RenderedPrompt = self._worker.call("render", request)
+        return rendered
+
+    def context_size(self) -> int:
+        return int(self.identity().settings["context"])
+
+    def load(self) -> float:
+        self.close()
+        return float(self._worker.call("seconds_to_load"))
+
+    def process_id(self) -> int:
+        return self._worker.process.pid
+
+    def time(self, request: Request, *, cold: bool) -> Timing | None:
+        timing: Timing | None = self._worker.call("time", request, cold)
+        return timing
+
+    def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]:
+        return list(self._worker.call("tokenize", text, add_bos))
+
+    def log_probabilities(self, tokens: list[int], start: int) -> Logits:
+        rows: Logits = self._worker.call("log_probabilities", tokens, start)
+        return rows

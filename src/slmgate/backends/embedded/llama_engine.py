@@ -1,0 +1,128 @@
+"""llama.cpp as an engine. In its unified cache a slot refers to the prefix's cells and copies none."""
+
+import ctypes
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+import numpy as np
+
+from slmgate.backends.embedded.engine import Feed, Logits, cache_tokens, common_length
+from slmgate.backends.embedded.loaded import Loaded
+from slmgate.errors import DataError
+from slmgate.records import Identity
+
+_PREFIX_SEQUENCE = 0
+_KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml's own numbers
+
+
+def load(path: Path, identity: Identity) -> Loaded:
+    started = time.perf_counter()
+    engine = LlamaEngine(path, identity.settings)
+    return Loaded(engine, identity, time.perf_counter() - started)
+
+
+class LlamaEngine:
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        llama.llama_backend_init()
+        parameters = llama.llama_model_default_params()
+        parameters.n_gpu_layers = settings["gpu_layers"]
+        self._model = llama.llama_model_load_from_file(os.fsencode(path), parameters)
+        if not self._model:
+            raise DataError(f"{path}: llama.cpp cannot load it. It may be damaged, or of a newer architecture.")
+        self._settings = settings
+        self._vocab = vocab = llama.llama_model_get_vocab(self._model)
+        self._vocab_size = llama.llama_vocab_n_tokens(vocab)
+        bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+        self.bos_token: int | None = bos if bos >= 0 else None
+        self.adds_bos: bool = llama.llama_vocab_get_add_bos(vocab)
+        self.stop_tokens = {token for token in range(self._vocab_size) if llama.llama_vocab_is_eog(vocab, token)}
+        named = {"bos_token": bos, "eos_token": eos}
+        self.special_tokens = {name: self.decode([token]) for name, token in named.items() if token >= 0}
+        self._batch = llama.llama_batch_init(settings["batch_tokens"], 0, 1)
+        self._context: Any = None
+        self._sequences = 0
+        self._prefix: list[int] = []
+        self.reserve(1, 0)
+
+    def encode(self, text: str) -> list[int]:
+        data = text.encode()
+        tokens = (llama.llama_token * (len(data) + 8))()
+        return list(tokens[: llama.llama_tokenize(self._vocab, data, len(data), tokens, len(tokens), False, True)])
+
+    def decode(self, tokens: list[int]) -> str:
+        buffer, pieces = ctypes.create_string_buffer(1024), []
+        for token in tokens:
+            length = llama.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)
+            pieces.append(buffer.raw[:length])
+        return b"".join(pieces).decode(errors="replace")
+
+    def grammar_tokenizer(self) -> Any:
+        from llguidance.llamacpp import lltokenizer_from_vocab
+
+        return lltokenizer_from_vocab(self._vocab, eos_token=sorted(self.stop_tokens))
+
+    def reserve(self, slots: int, tokens_each: int) -> None:
+        # The size is settled with the empty reservation that starts a batch: a new context would lose the prefix.
+        sequences = 1 if slots == 1 else self._settings["concurrency"]
+        if sequences != self._sequences and not tokens_each:
+            self._open_context(sequences)
+        for slot in range(self._sequences):
+            llama.llama_memory_seq_rm(self._memory, slot + 1, -1, -1)
+
+    def hold(self, prefix: list[int]) -> int:
+        kept = common_length(self._prefix, prefix)
+        if not llama.llama_memory_seq_rm(self._memory, _PREFIX_SEQUENCE, kept, -1):
+            llama.llama_memory_clear(self._memory, True)  # a recurrent state cannot be wound back
+            kept = 0
+        step = self._settings["batch_tokens"]
+        for start in range(kept, len(prefix), step):
+            self._decode([(_PREFIX_SEQUENCE, prefix[start : start + step], start, 0)])
+        self._prefix = prefix
+        return kept
+
+    def step(self, feeds: Sequence[Feed]) -> Logits:
+        for feed in feeds:
+            if feed.past == 0:
+                llama.llama_memory_seq_rm(self._memory, feed.slot + 1, -1, -1)
+                llama.llama_memory_seq_cp(self._memory, _PREFIX_SEQUENCE, feed.slot + 1, -1, -1)
+        self._decode([(feed.slot + 1, feed.tokens, len(self._prefix) + feed.past, feed.outputs) for feed in feeds])
+        if not (rows := sum(feed.outputs for feed in feeds)):
+            return np.empty((0, self._vocab_size), np.float32)
+        return np.ctypeslib.as_array(llama.llama_get_logits(self._context), (rows, self._vocab_size))
+
+    def _open_context(self, sequences: int) -> None:
+        if self._context:
+            llama.llama_free(self._context)
+        settings, parameters = self._settings, llama.llama_context_default_params()
+        parameters.n_ctx = cache_tokens(settings["context"], sequences)
+        parameters.n_batch = parameters.n_ubatch = settings["batch_tokens"]
+        parameters.n_seq_max = sequences + 1
+        parameters.kv_unified = True
+        parameters.n_threads = parameters.n_threads_batch = settings["threads"]
+        parameters.flash_attn_type = int(settings["flash_attention"])
+        parameters.type_k = parameters.type_v = _KV_TYPES[settings["kv_cache_type"]]
+        parameters.op_offload = parameters.offload_kqv = settings["gpu_layers"] > 0
+        self._context = llama.llama_init_from_model(self._model, parameters)
+        if not self._context:
+            raise RuntimeError("llama.cpp cannot make a context with these settings")
+        self._memory = llama.llama_get_memory(self._context)
+        self._sequences, self._prefix = sequences, []
+
+    def _decode(self, parts: Sequence[tuple[int, list[int], int, int]]) -> None:
+        """Each part is a sequence, its tokens, their first position, and how many of the last give logits."""
+        batch, count = self._batch, 0
+        for sequence, tokens, position, outputs in parts:
+            for offset, token in enumerate(tokens):
+                batch.token[count] = token
+                batch.pos[count] = position + offset
+                batch.n_seq_id[count] = 1
+                batch.seq_id[count][0] = sequence
+                batch.logits[count] = offset >= len(tokens) - outputs
+                count += 1
+        batch.n_tokens = count
+        if status := llama.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")

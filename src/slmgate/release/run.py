@@ -1,0 +1,100 @@
+"""Runs models on tasks, and looks at stored runs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Unpack
+
+from slmgate.config.loading import load_config
+from slmgate.errors import UsageError
+from slmgate.gating.ranking import rank
+from slmgate.records import OVERALL, SCORE, Outcome, Run
+from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample, SliceScore
+from slmgate.runs.options import RunOptions
+from slmgate.runs.runner import Runner
+from slmgate.scorers.confusion import confusion
+from slmgate.stats.intervals import wilson
+from slmgate.store.store import Store
+
+
+def run(*models: str | Path, **options: Unpack[RunOptions]) -> RunReport:
+    """Runs each model on the work, and ranks them if there are several."""
+    with Runner(options) as runner:
+        tasks, opened = runner.tasks, [runner.model(model) for model in dict.fromkeys(models)]
+        runner.check(opened)
+        runs = []
+        for model in opened:
+            runs += [runner.run(model, task) for task in tasks]
+            model.close()
+    rivals = [([run for run in runs if run.task == task.name], task.policy) for task in tasks if len(opened) > 1]
+    return RunReport(runs=[summarize(run) for run in runs], ranking=[r for pair in rivals for r in rank(*pair)])
+
+
+def show(
+    run: str, *, examples: Sequence[str] = (), show_heldout: bool = False, config: str | Path | None = None
+) -> RunDetail:
+    """A stored run with the examples of these ids or, without any, those that did not get a full score."""
+    with Store(load_config(config).store_folder) as store:
+        stored = store.load_run(run)
+    if unknown := set(examples) - {outcome.example.id for outcome in stored.outcomes}:
+        raise UsageError(f"Run {stored.id} has no example {min(unknown)!r}.")
+    if examples:
+        chosen = [outcome for outcome in stored.outcomes if outcome.example.id in examples]
+    else:
+        chosen = [outcome for outcome in stored.outcomes if outcome.scores.get(SCORE, 0) < 1]
+    visible = [outcome for outcome in chosen if show_heldout or outcome.example.split != "heldout"]
+    if examples and len(visible) < len(chosen):
+        raise UsageError("That example is held out. --show-heldout shows it.")
+    return RunDetail(run=summarize(stored), examples=[_shown(outcome) for outcome in visible])
+
+
+def summarize(run: Run) -> RunSummary:
+    by_metric, by_slice = defaultdict(list), defaultdict(list)
+    for outcome in run.outcomes:
+        for metric, value in outcome.scores.items():
+            by_metric[metric].append(value)
+        for name in outcome.example.slices:
+            by_slice[name].append(outcome)
+    errors = [outcome.error or "no score" for outcome in run.outcomes if not outcome.scores]
+    endings = Counter(generation.finish_reason for outcome in run.outcomes for generation in outcome.generations)
+    return RunSummary(
+        id=run.id,
+        model=run.model,
+        task=run.task,
+        dataset=run.dataset,
+        time=run.time,
+        n=len(run.outcomes),
+        errors=len(errors),
+        first_error=errors[0] if errors else None,
+        cut_off=endings["length"],
+        context_overflows=endings["context_overflow"],
+        generated=run.generated,
+        reused=run.reused,
+        metrics={metric: fmean(values) for metric, values in by_metric.items()},
+        slices=[_slice_score(*named) for named in [(OVERALL, run.outcomes), *sorted(by_slice.items())]],
+        failures=dict(Counter(outcome.failure for outcome in run.outcomes if outcome.failure).most_common()),
+        confusion=confusion(run.outcomes),
+        manifest=run.manifest,
+    )
+
+
+def _slice_score(name: str, outcomes: Sequence[Outcome]) -> SliceScore:
+    scores = [outcome.scores[SCORE] for outcome in outcomes if SCORE in outcome.scores]
+    bounded = scores and min(scores) >= 0 and max(scores) <= 1
+    lo, hi = wilson(sum(scores), len(scores)) if bounded else (None, None)
+    return SliceScore(slice=name, n=len(outcomes), score=fmean(scores) if scores else None, lo=lo, hi=hi)
+
+
+def _shown(outcome: Outcome) -> ShownExample:
+    return ShownExample(
+        id=outcome.example.id,
+        slices=outcome.example.slices,
+        input=outcome.example.input,
+        expected=outcome.example.expected,
+        output=outcome.output,
+        finish_reason=outcome.generations[0].finish_reason if outcome.generations else None,
+        scores=outcome.scores,
+        extracted=outcome.extracted,
+        reason=outcome.error or outcome.reason,
+    )

@@ -1,0 +1,67 @@
+"""A first project: one to edit, and one that asks a real question of real models."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from slmgate.config.loading import CONFIG_NAMES
+from slmgate.data.tickets import make_tickets
+from slmgate.errors import UsageError
+from slmgate.results.decision import Decision
+
+_DEMO_TICKETS = 192
+_STARTER_TICKETS = 100
+
+
+def init(folder: str | Path = ".") -> list[Path]:
+    """Writes a small working project, and returns its files. It overwrites nothing."""
+    contents = _project("init.yaml", _STARTER_TICKETS)
+    for name in [*CONFIG_NAMES, *contents]:
+        if name != ".gitignore" and (path := Path(folder, name)).exists():
+            raise UsageError(f"{path} exists already. Name another folder.")
+    return _write_missing(Path(folder), contents)
+
+
+def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision:
+    """Gates SmolLM2-135M against the 360M model or, with `gguf`, its Q2_K build against its F16 one.
+
+    The folder is an ordinary project, and files that the user has edited stay as they are.
+    """
+    from slmgate.release.gate import gate
+
+    folder = Path(folder)
+    _write_missing(folder, _project("demo.yaml", _DEMO_TICKETS))
+    config = folder / CONFIG_NAMES[0]
+    if not gguf:
+        return gate("small", baseline="prod", suite="full", config=config)
+    from slmgate.release.build import build
+
+    full = build("small", quantization="F16", output=folder / "models/small.F16.gguf", config=config)
+    build(full.path, quantization="Q2_K", output=folder / "models/small.Q2_K.gguf", config=config)
+    return gate("small-q2", baseline="small-f16", suite="full", config=config)
+
+
+def _project(models: str, tickets: int) -> dict[str, str]:
+    def starter(name: str) -> str:
+        return files(__package__).joinpath("starter", name).read_text(encoding="utf-8")
+
+    return {
+        CONFIG_NAMES[0]: starter(models) + starter("task.yaml"),
+        "ticket.schema.json": starter("ticket.schema.json"),
+        "tickets.jsonl": _lines(make_tickets(tickets, seed=0)),
+        "shots.jsonl": _lines([{key: shot[key] for key in ("input", "expected")} for shot in make_tickets(3, seed=1)]),
+        ".gitignore": ".slmgate/\n",
+    }
+
+
+def _lines(rows: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def _write_missing(folder: Path, contents: dict[str, str]) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    missing = [folder / name for name in contents if not (folder / name).exists()]
+    for path in missing:
+        path.write_text(contents[path.name], encoding="utf-8")
+    return missing

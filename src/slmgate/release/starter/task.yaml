@@ -1,0 +1,17 @@
+tasks:
+  tickets:
+    data: tickets.jsonl           # rows of {id, input, expected, slices}
+    system: Extract the order id, amount and currency from the ticket as JSON.
+    fewshot: shots.jsonl
+    decoding: {max_tokens: 64}
+    schema: ticket.schema.json    # add `constrain: true` to decode under it
+    scorers:
+      - {type: fields, fields: {order_id: exact, amount: number, currency: exact}}
+
+suites:
+  fast: {tasks: [tickets], limit: 60}
+  full: {tasks: [tickets], split: all}
+
+gate:
+  baseline: prod
+  critical: ["lang:*"]            # these slices can block a release, beside `overall`

@@ -1,0 +1,66 @@
+"""Runs in figures."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from slmgate.records import Manifest, Message
+from slmgate.results.decision import Rank
+
+
+class SliceScore(Struct, frozen=True, kw_only=True):
+    """The mean `score` of a slice's scored examples, with Wilson's interval."""
+
+    slice: str
+    n: int
+    score: float | None
+    lo: float | None
+    hi: float | None
+
+
+class RunSummary(Struct, frozen=True, kw_only=True):
+    """`errors` counts the examples with no score. They are in `n`, and in no mean."""
+
+    id: str
+    model: str
+    task: str
+    dataset: str
+    time: str
+    n: int
+    errors: int
+    first_error: str | None
+    cut_off: int
+    context_overflows: int
+    generated: int
+    reused: int
+    metrics: dict[str, float]
+    slices: list[SliceScore]
+    failures: dict[str, int]
+    confusion: dict[str, dict[str, int]] | None
+    manifest: Manifest | None
+
+
+class RunReport(Struct, frozen=True, kw_only=True):
+    format: int = 1
+    runs: list[RunSummary]
+    ranking: list[Rank] = []
+
+
+class ShownExample(Struct, frozen=True, kw_only=True):
+    id: str
+    slices: tuple[str, ...]
+    input: str | list[Message]
+    expected: Any
+    output: str | None
+    finish_reason: str | None
+    scores: dict[str, float]
+    extracted: Any
+    reason: str | None
+
+
+class RunDetail(Struct, frozen=True, kw_only=True):
+    """A stored run, and the examples that were asked for."""
+
+    format: int = 1
+    run: RunSummary
+    examples: list[ShownExample]
