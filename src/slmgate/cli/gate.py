@@ -1,5 +1,182 @@
-"""Commands."""
+"""The commands that decide: gate, compare, promote and plan."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
+
+from slmgate.cli.options import ConfigFile, Critical, Json, Reports, ShowHeldout, Work, grouped
 
 commands = typer.Typer()
+
+_SIDE = "A run id, a packed run, rows of {id, score, slices}, an export, or a log of lm-eval or Inspect."
+
+
+class Method(StrEnum):
+    auto = "auto"
+    bootstrap = "bootstrap"
+
+
+@dataclass
+class Bounds:
+    """Keys of the config's `gate`, for use without a config."""
+
+    max_drop: Annotated[float | None, Option(min=0, max=1, help="The drop to tolerate. [default: 0.02]")] = None
+    min_slice: Annotated[int | None, Option(min=1, help="The fewest examples for a verdict. [default: 50]")] = None
+    max_false_block: Annotated[
+        float | None, Option(min=0, max=1, help="The chance of blocking an equal model. [default: 0.1]")
+    ] = None
+    strict: Annotated[bool, Option("--strict", help="Every critical row must rule out a larger drop.")] = False
+    method: Annotated[Method | None, Option(help="`bootstrap` gives every row the plain bootstrap.")] = None
+    metric: Annotated[list[str] | None, Option(metavar="NAME", help="A further metric to gate. Can be repeated.")] = (
+        None
+    )
+    lower_is_better: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A metric, such as score, of which less is better.")
+    ] = None
+    range: Annotated[
+        tuple[float, float] | None, Option(metavar="LOW HIGH", help="The scale of the score. [default: 0 1]")
+    ] = None
+
+    @property
+    def policy(self) -> dict[str, Any]:
+        keys = {
+            "max_drop": self.max_drop,
+            "min_slice": self.min_slice,
+            "max_false_block": self.max_false_block,
+            "strict": self.strict or None,
+            "method": self.method and self.method.value,
+            "metrics": self.metric or None,
+            "lower_is_better": self.lower_is_better or None,
+            "ranges": self.range and {"score": self.range},
+        }
+        return {key: value for key, value in keys.items() if value is not None}
+
+
+@dataclass
+class FileKeys:
+    """Where a foreign file keeps the parts of a row."""
+
+    id_key: Annotated[str | None, Option(metavar="KEY", help="The key of a row's id. A dot descends: a.b")] = None
+    score_key: Annotated[str | None, Option(metavar="KEY", help="The key, or the log's metric, to take as score.")] = (
+        None
+    )
+    slice_keys: Annotated[
+        list[str] | None, Option("--slice-key", metavar="KEY", help="A key whose values are slices. Can be repeated.")
+    ] = None
+    cluster_key: Annotated[str | None, Option(metavar="KEY", help="The key that ties examples of one document.")] = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {**vars(self), "slice_keys": self.slice_keys or ()}
+
+
+@commands.command()
+@grouped
+def gate(
+    model: Annotated[str, Argument(metavar="MODEL", help="The candidate: a name from the config, or a source.")],
+    work: Work,
+    reports: Reports,
+    baseline: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Also a run id or packed run. [default: slmgate.lock, or the config's]"),
+    ] = None,
+    critical: Critical = None,
+    early_stop: Annotated[bool, Option("--early-stop", help="Block as soon as a large drop is shown.")] = False,
+    show_heldout: ShowHeldout = False,
+) -> None:
+    """Decide whether a model may replace the baseline."""
+    import slmgate
+    from slmgate.cli.output import deliver
+
+    decision = slmgate.gate(
+        model, baseline, critical=critical or (), early_stop=early_stop, show_heldout=show_heldout, **work.options
+    )
+    deliver(decision, reports)
+
+
+@commands.command()
+@grouped
+def compare(
+    baseline: Annotated[str, Argument(metavar="BASELINE", help=_SIDE)],
+    candidate: Annotated[str, Argument(metavar="CANDIDATE", help="The same.")],
+    bounds: Bounds,
+    keys: FileKeys,
+    reports: Reports,
+    critical: Critical = None,
+    show_heldout: ShowHeldout = False,
+    config: ConfigFile = None,
+) -> None:
+    """Decide between two sets of results, with no inference."""
+    import slmgate
+    from slmgate.cli.output import deliver
+
+    decision = slmgate.compare(
+        baseline,
+        candidate,
+        critical=critical or (),
+        policy=bounds.policy,
+        show_heldout=show_heldout,
+        config=config,
+        **keys.arguments,
+    )
+    deliver(decision, reports)
+
+
+@commands.command()
+def promote(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model whose gate passed or only warned.")],
+    json: Json = False,
+    config: ConfigFile = None,
+) -> None:
+    """Make a model the baseline, in slmgate.lock."""
+    import slmgate
+    from slmgate.cli.output import emit
+    from slmgate.results.lock import Lock
+
+    def show(lock: Lock) -> None:
+        from slmgate.report.terminal import console, plain
+
+        weights = f"{lock.pinned} {(lock.weights_sha256 or '')[:12]}".strip()
+        console.print(plain(f"{lock.model} ({weights}) replaces {lock.replaces} as the baseline. Commit slmgate.lock."))
+
+    emit(slmgate.promote(model, config=config), json, show)
+
+
+@commands.command()
+def plan(
+    baseline: Annotated[str | None, Argument(metavar="[BASELINE]", help="With CANDIDATE, as for compare.")] = None,
+    candidate: Annotated[str | None, Argument(metavar="[CANDIDATE]", help="The two give the sizes and rates.")] = None,
+    suite: Annotated[str | None, Option(metavar="NAME", help="Take the sizes from this suite.")] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="Take the sizes from this task.")] = None,
+    data: Annotated[str | None, Option(metavar="FILE", help="Take the sizes from this file or dataset.")] = None,
+    size: Annotated[list[int] | None, Option(metavar="N", help="Assume a critical slice. Can be repeated.")] = None,
+    drop: Annotated[float, Option(help="The true drop to look for.")] = 0.05,
+    churn: Annotated[
+        float | None,
+        Option(help="The share of examples that change between equal models. [default: measured, or 0.06]"),
+    ] = None,
+    critical: Critical = None,
+    json: Json = False,
+    config: ConfigFile = None,
+) -> None:
+    """Tell what the suite can detect, and how many labels it lacks."""
+    import slmgate
+    from slmgate.cli.output import emit
+    from slmgate.report.plan import show_plan
+
+    planned = slmgate.plan(
+        baseline,
+        candidate,
+        drop=drop,
+        churn=churn,
+        sizes=size or (),
+        critical=critical or (),
+        suite=suite,
+        task=task,
+        data=data,
+        config=config,
+    )
+    emit(planned, json, show_plan)

@@ -56,6 +56,14 @@ class _Beyond(NamedTuple):
         return value is not None and (value > self.cut) == self.above
 
 
+class _Tally(NamedTuple):
+    """`hits` of the `size` examples in a group were lost."""
+
+    group: _Marked | _Beyond
+    hits: int
+    size: int
+
+
 def find_group(examples: Sequence[Example], lost: Sequence[bool]) -> Group | None:
     """The group with the most surprising share of the losses, if that survives a correction for all groups tried.
 
@@ -75,17 +83,22 @@ def _search(losses: list[Example], others: list[Example], within: str | None) ->
         *(found for marks in MARKS for found in _marked(marks, some_losses, some_others)),
         *(found for measures in MEASURES for found in _beyond(measures, some_losses, some_others)),
     ]
-    surprises = [log_enrichment_p(hits, size, marked, total) for _, hits, size in tried]
-    if not tried or min(surprises) + log(len(tried)) > log(FALSE_FIND_RATE):
+    tagged = list(_marked(_slices, some_losses, some_others))
+
+    def log_p(tally: _Tally) -> float:
+        return log_enrichment_p(tally.hits, tally.size, marked, total)
+
+    if not tried:
         return None
-    for tag, hits, size in sorted(
-        _marked(_slices, some_losses, some_others), key=lambda found: log_enrichment_p(*found[1:], marked, total)
-    )[:1]:
-        # The best of many groups beats an equal slice by luck alone, so the slice gets that head start.
-        if log_enrichment_p(hits, size, marked, total) <= min(surprises) + log(len(tried)):
-            inside = f"{within} and {tag.description}" if within else tag.description
-            return _search(list(filter(tag.holds, losses)), list(filter(tag.holds, others)), inside)
-    best = tried[surprises.index(min(surprises))][0]
+    strongest = min(tried, key=log_p)
+    corrected = log_p(strongest) + log(len(tried))
+    if corrected > log(FALSE_FIND_RATE):
+        return None
+    if tagged and log_p(rival := min(tagged, key=log_p)) <= corrected:
+        tag = rival.group
+        inside = f"{within} and {tag.description}" if within else tag.description
+        return _search(list(filter(tag.holds, losses)), list(filter(tag.holds, others)), inside)
+    best = strongest.group
     hits = sum(map(best.holds, losses))
     return Group(
         description=best.description,
@@ -101,19 +114,16 @@ def _slices(example: Example) -> set[str]:
     return set(example.slices)
 
 
-def _marked(marks: Marks, losses: list[Example], others: list[Example]) -> Iterator[tuple[_Marked | _Beyond, int, int]]:
-    """Each mark that is common enough to test, with the losses and all the examples that have it."""
+def _marked(marks: Marks, losses: list[Example], others: list[Example]) -> Iterator[_Tally]:
     hits = Counter(mark for example in losses for mark in marks(example))
     sizes = hits + Counter(mark for example in others for mark in marks(example))
     for mark, size in sorted(sizes.items()):
         if _FEWEST <= size < len(losses) + len(others):
-            yield _Marked(marks, mark), hits[mark], size
+            yield _Tally(_Marked(marks, mark), hits[mark], size)
 
 
-def _beyond(
-    measures: Measures, losses: list[Example], others: list[Example]
-) -> Iterator[tuple[_Marked | _Beyond, int, int]]:
-    """Each side of each cut through each measure, likewise."""
+def _beyond(measures: Measures, losses: list[Example], others: list[Example]) -> Iterator[_Tally]:
+    """Each side of each cut through each measure."""
     measured = defaultdict(list)
     for place, example in enumerate(losses + others):
         for phrases, value in measures(example).items():
@@ -126,4 +136,4 @@ def _beyond(
         for cut in cuts[:-1].tolist():
             for above, inside in enumerate([values <= cut, values > cut]):
                 if (size := int(inside.sum())) >= _FEWEST:
-                    yield _Beyond(measures, phrases, cut, bool(above)), int(lost[inside].sum()), size
+                    yield _Tally(_Beyond(measures, phrases, cut, bool(above)), int(lost[inside].sum()), size)

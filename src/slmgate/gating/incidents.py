@@ -2,10 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from math import isnan
 
-import numpy as np
-
-from slmgate.gating.pairs import Pair, scaled
+from slmgate.gating.pairs import Pair
 from slmgate.gating.wording import count, some
 from slmgate.records import INCIDENT, SCORE, Example, Outcome
 from slmgate.results.decision import Level, Reason
@@ -38,8 +37,8 @@ def incident_reasons(pair: Pair, ask_again: AskAgain = lambda _: None) -> Iterat
 
 def _fate(pair: Pair, old: Outcome, new: Outcome, ask_again: AskAgain) -> str | None:
     passing = pair.policy.incident_pass
-    before, after = _merit(pair, old), _merit(pair, new)
-    if np.isnan(before - after) or after >= passing:
+    before, after = pair.policy.merit(SCORE, old.scores), pair.policy.merit(SCORE, new.scores)
+    if isnan(before - after) or after >= passing:
         return None
     if before < passing and before - after < CLEAR_LOSS:
         return "open"
@@ -47,9 +46,4 @@ def _fate(pair: Pair, old: Outcome, new: Outcome, ask_again: AskAgain) -> str | 
     if again and again.error:
         return "unasked"
     # A pairwise judge gives one answer alone no score, which leaves the first verdict standing.
-    return "unsteady" if again and _merit(pair, again) >= min(passing, before) else "lost"
-
-
-def _merit(pair: Pair, outcome: Outcome) -> float:
-    score = float(scaled(np.array([outcome.scores.get(SCORE, np.nan)]), SCORE, pair.policy)[0])
-    return score if pair.policy.sign(SCORE) > 0 else 1 - score
+    return "unsteady" if again and pair.policy.merit(SCORE, again.scores) >= min(passing, before) else "lost"

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slmgate.config.policy import Policy
+from slmgate.config.policy import Policy, matches
 from slmgate.errors import DataError
 from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
 from slmgate.stats.paired import DECIMALS, Indices
@@ -30,7 +30,7 @@ class Column(NamedTuple):
         stand_in = missing if self.sign > 0 else 1 - missing
         baseline = np.where(np.isnan(self.baseline), 1 - stand_in, self.baseline)
         candidate = np.where(np.isnan(self.candidate), stand_in, self.candidate)
-        return (self.sign * (candidate - baseline)).round(DECIMALS)
+        return np.round(self.sign * (candidate - baseline), DECIMALS)
 
     def at(self, places: Indices) -> "Column":
         """Those of the examples at `places` to which the metric applies."""
@@ -63,7 +63,10 @@ class Pair:
     @cached_property
     def outcomes(self) -> list[tuple[Outcome, Outcome]]:
         unpaired = {outcome.example.id: outcome for outcome in self.candidate.outcomes}
-        joined = [(old, unpaired.pop(old.example.id, None) or _absent(old)) for old in self.baseline.outcomes]
+        joined = [
+            (old, unpaired.pop(old.example.id) if old.example.id in unpaired else _absent(old))
+            for old in self.baseline.outcomes
+        ]
         return joined + [(_absent(new), new) for new in unpaired.values()]
 
     @cached_property
@@ -76,8 +79,11 @@ class Pair:
         members.pop(OVERALL, None)
         return {OVERALL: np.arange(len(self.outcomes))} | {name: np.array(members[name]) for name in sorted(members)}
 
+    def clusters_at(self, places: Indices) -> Indices | None:
+        return None if self._clusters is None else self._clusters[places]
+
     @cached_property
-    def clusters(self) -> Indices | None:
+    def _clusters(self) -> Indices | None:
         if self.cluster is None:
             return None
         numbers: dict[object, int] = {}
@@ -95,8 +101,10 @@ class Pair:
     @cached_property
     def floors(self) -> dict[str, float]:
         validity = next((name for name in ("schema_valid", "json_valid") if name in self.metrics), None)
-        floors = ({validity: DEFAULT_FLOOR} if validity else {}) | self.policy.floors
-        return {metric: floor for metric, floor in floors.items() if metric in self.metrics}
+        floors: dict[str, float] = {validity: DEFAULT_FLOOR} if validity else {}
+        for pattern in sorted(self.policy.floors, key=lambda pattern: "*" not in pattern):
+            floors |= {metric: self.policy.floors[pattern] for metric in self.metrics if matches(metric, pattern)}
+        return floors
 
     def is_gated(self, metric: str) -> bool:
         """Whether the decision rests on this metric."""

@@ -29,10 +29,10 @@ def row_reasons(finding: Finding) -> Iterator[Reason]:
         yield from _thin_evidence(finding)
 
 
-def labels_to_rule_out(n: int, max_drop: float, churn: float) -> int | None:
+def labels_to_rule_out(n: int, max_drop: float, churn: float, effect: float) -> int | None:
     """How many more labels a slice needs to show that an equal model is within `max_drop`."""
     needed = examples_to_rule_out(max_drop, churn)
-    return needed and max(needed - n, 0)
+    return needed and max(round(needed * effect) - n, 0)
 
 
 def _smoke(finding: Finding) -> Iterator[Reason]:
@@ -92,7 +92,7 @@ def _thin_evidence(finding: Finding) -> Iterator[Reason]:
 
 def _more_labels(finding: Finding) -> str:
     row = finding.row
-    more = labels_to_rule_out(row.n, row.max_drop, finding.churn)
+    more = labels_to_rule_out(row.n, row.max_drop, finding.churn, finding.effect)
     return f" Ruling out {points(row.max_drop)} takes about {count(more, 'more label')}." if more else ""
 
 

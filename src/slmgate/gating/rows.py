@@ -11,8 +11,8 @@ from slmgate.config.policy import Policy
 from slmgate.gating.pairs import Column, Pair
 from slmgate.records import Run
 from slmgate.results.decision import Row, Verdict
-from slmgate.stats.paired import DECIMALS, Method, estimate, signs
-from slmgate.stats.significance import benjamini_hochberg, holm, mcnemar, sign_test
+from slmgate.stats.paired import DECIMALS, Method, design_effect, estimate, signs
+from slmgate.stats.significance import Floats, benjamini_hochberg, holm, mcnemar, sign_test
 
 COLLAPSE_P = 0.01
 FALSE_DISCOVERY_RATE = 0.05
@@ -32,6 +32,7 @@ class Finding(NamedTuple):
     p_drop: float = 1.0
     p_gain: float = 1.0
     churn: float = 0.0
+    effect: float = 1.0
 
     @property
     def collapsed(self) -> bool:
@@ -74,6 +75,11 @@ def verdict(n: int, drop: float, lo: float, hi: float, max_drop: float, min_slic
     if hi < 0:
         return "regressed" if drop > max_drop else "minor-regression"
     return "possible-regression" if lo < -max_drop else "no-significant-change"
+
+
+def churn_of(gains: Floats) -> float:
+    """The share of examples that change. Graded scores count as flips of 0/1 scores with the same spread."""
+    return float(gains @ gains) / len(gains)
 
 
 def _survive_holm(family: list[Finding], share: float) -> list[bool]:
@@ -132,7 +138,7 @@ def _finding(pair: Pair, metric: str, slice: str, method: Method) -> Finding:
     row = _with_means(_blank_row(pair, metric, slice, len(column.applies)), column)
     if row.delta is None:
         return Finding(pair, row)
-    clusters = None if pair.clusters is None else pair.clusters[places[whole.applies[places]]]
+    clusters = pair.clusters_at(places[whole.applies[places]])
     best_case = column.gains(missing=1)
     best = estimate(best_case, method, pair.policy.seed, clusters)
     worst = estimate(column.gains(missing=0), method, pair.policy.seed, clusters) if row.missing else best
@@ -143,7 +149,9 @@ def _finding(pair: Pair, metric: str, slice: str, method: Method) -> Finding:
     lo, hi = (worst.lo, best.hi) if column.sign > 0 else (-best.hi, -worst.lo)
     known = np.nan_to_num(column.gains())
     row = replace(row, lo=lo, hi=hi, p=p_drop, mcnemar_p=mcnemar(*signs(known, clusters)), verdict=judged)
-    return Finding(pair, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn=float(known.var()))
+    return Finding(
+        pair, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn_of(known), design_effect(known, clusters)
+    )
 
 
 def _with_means(row: Row, column: Column) -> Row:

@@ -96,7 +96,7 @@ def _no_signal(pair: Pair) -> Iterator[Reason]:
 def _uncalibrated(pair: Pair) -> Iterator[Reason]:
     for metric, why in pair.uncalibrated.items():
         if pair.is_gated(metric):
-            message = f"{metric} comes from a judge that may not gate. {why}"
+            message = f"{metric} comes from a judge that may not gate: {why.rstrip('.')}."
             yield task_reason(pair, "inconclusive", "uncalibrated-judge", message, metric)
 
 

@@ -30,9 +30,9 @@ def examples_to_detect(drop: float, max_drop: float, churn: float, alpha: float)
     return _first(lambda n: _detects(n, drop, max_drop, churn, alpha), MOST_EXAMPLES)
 
 
-def smallest_detectable_drop(n: int, max_drop: float, churn: float, alpha: float) -> float | None:
+def smallest_detectable_drop(chance_found: Callable[[float], float]) -> float | None:
     """To a tenth of a point. None if even the loss of every example would not be found."""
-    thousandths = _first(lambda drop: _detects(n, drop / 1000, max_drop, churn, alpha), 1000)
+    thousandths = _first(lambda drop: chance_found(drop / 1000) >= POWER, 1000)
     return thousandths and thousandths / 1000
 
 

@@ -48,7 +48,7 @@ def holm(p_values: Sequence[float] | Floats) -> Floats:
     order = np.argsort(p)
     adjusted = np.empty_like(p)
     adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
-    return np.minimum(adjusted, 1)
+    return adjusted.clip(max=1)
 
 
 def benjamini_hochberg(p_values: Sequence[float]) -> Floats:
@@ -57,7 +57,7 @@ def benjamini_hochberg(p_values: Sequence[float]) -> Floats:
     order = np.argsort(-p)
     adjusted = np.empty_like(p)
     adjusted[order] = np.minimum.accumulate(p[order] * len(p) / np.arange(len(p), 0, -1))
-    return np.minimum(adjusted, 1)
+    return adjusted.clip(max=1)
 
 
 def _log_choose(n: int, k: int) -> float:

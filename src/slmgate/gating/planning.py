@@ -1,0 +1,127 @@
+"""What a policy can detect on slices of given sizes, by simulating it on scores of 0 or 1."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slmgate.config.policy import Policy
+from slmgate.gating.row_rules import labels_to_rule_out
+from slmgate.gating.rows import COLLAPSE_P
+from slmgate.results.plan import Plan, SlicePlan
+from slmgate.stats.intervals import Z
+from slmgate.stats.paired import Indices
+from slmgate.stats.power import examples_to_detect, rates, smallest_detectable_drop
+from slmgate.stats.significance import Floats, sign_test
+
+TRIALS = 4_000
+_SIGNIFICANT = NormalDist().cdf(-Z)
+
+Counts = NDArray[np.int64]
+
+
+class Layout(NamedTuple):
+    """One metric of one task: which examples each slice holds, and how much each churns.
+
+    `effects` says how many of a slice's examples are worth one independent example.
+    """
+
+    task: str
+    metric: str
+    policy: Policy
+    slices: dict[str, Indices]
+    churn: dict[str, float]
+    effects: dict[str, float]
+
+
+def make_plan(layouts: Sequence[Layout], drop: float, assumed_rates: bool) -> Plan:
+    rng = np.random.default_rng(0)
+    critical_rows = sum(layout.policy.is_critical(name) for layout in layouts for name in layout.slices)
+    false_block, caught = (
+        float(np.any([_blocks(layout, true_drop, critical_rows, rng) for layout in layouts], axis=0).mean())
+        for true_drop in (0.0, drop)
+    )
+    return Plan(
+        drop=drop,
+        assumed_rates=assumed_rates,
+        chance_of_false_block=false_block,
+        chance_of_missing=round(1 - caught, 9),
+        slices=[_slice_plan(layout, name, drop, critical_rows) for layout in layouts for name in layout.slices],
+    )
+
+
+def _level(policy: Policy, name: str, critical_rows: int) -> float:
+    """The p-value that a row needs when it is the only one to have dropped: the first step of Holm's correction."""
+    corrected = policy.is_critical(name) and policy.max_false_block < 1
+    return min(_SIGNIFICANT, policy.max_false_block / critical_rows) if corrected else _SIGNIFICANT
+
+
+def _slice_plan(layout: Layout, name: str, drop: float, critical_rows: int) -> SlicePlan:
+    n, churn, effect = len(layout.slices[name]), layout.churn[name], layout.effects[name]
+    max_drop, min_slice = layout.policy.bounds(name)
+    level = _level(layout.policy, name, critical_rows)
+    independent = max(round(n / effect), 1)
+
+    def chance_found(true_drop: float) -> float:
+        worse, better = _draw(np.array([independent]), np.array([churn]), true_drop, np.random.default_rng(0))
+        return float(_found(worse[:, 0], better[:, 0], independent, max_drop, level, n < min_slice).mean())
+
+    needed = examples_to_detect(drop, max_drop, churn, level)
+    return SlicePlan(
+        task=layout.task,
+        metric=layout.metric,
+        slice=name,
+        critical=layout.policy.is_critical(name),
+        n=n,
+        churn=churn,
+        max_drop=max_drop,
+        smallest_detectable_drop=smallest_detectable_drop(chance_found),
+        chance_of_missing=round(1 - chance_found(drop), 9),
+        labels_to_detect=needed and max(round(needed * effect) - n, min_slice - n, 0),
+        labels_to_rule_out=labels_to_rule_out(n, max_drop, churn, effect),
+    )
+
+
+def _blocks(layout: Layout, drop: float, critical_rows: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """Whether each trial blocks. Slices overlap, so changes are drawn for each set of examples with the same tags."""
+    critical = [name for name in layout.slices if layout.policy.is_critical(name)]
+    tags: dict[int, list[str]] = {}
+    for name in critical:
+        for place in layout.slices[name].tolist():
+            tags.setdefault(place, []).append(name)
+    cells = Counter(map(tuple, tags.values()))
+    # The smallest of a cell's slices says most about it.
+    narrowest = [min(cell, key=lambda name: len(layout.slices[name])) for cell in cells]
+    sizes = np.array(
+        [max(round(n / layout.effects[name]), 1) for n, name in zip(cells.values(), narrowest, strict=True)]
+    )
+    worse, better = _draw(sizes, np.array([layout.churn[name] for name in narrowest]), drop, rng)
+    blocked = np.zeros(TRIALS, bool)
+    for name in critical:
+        inside = np.array([name in cell for cell in cells])
+        max_drop, min_slice = layout.policy.bounds(name)
+        level, small = _level(layout.policy, name, critical_rows), len(layout.slices[name]) < min_slice
+        blocked |= _found(worse @ inside, better @ inside, sizes @ inside, max_drop, level, small)
+    return blocked
+
+
+def _draw(sizes: Counts, churn: Floats, drop: float, rng: np.random.Generator) -> tuple[Counts, Counts]:
+    """The losses and gains in each trial and cell."""
+    loss, gain = np.array([rates(own, drop) for own in churn]).T
+    changed = rng.binomial(sizes, np.minimum(loss + gain, 1), (TRIALS, len(sizes)))
+    worse = rng.binomial(changed, loss / np.maximum(loss + gain, 1e-12))
+    return worse, changed - worse
+
+
+def _found(worse: Counts, better: Counts, n: int, max_drop: float, level: float, small: bool) -> NDArray[np.bool_]:
+    """Whether a row with these counts is regressed or, if it is too small for a verdict, collapsed."""
+    if small:
+        p = np.vectorize(cache(sign_test))(worse, better)
+        significant = (p < COLLAPSE_P) & (p <= level)
+    else:
+        significant = worse - better > -NormalDist().inv_cdf(level) * np.sqrt(worse + better)
+    return np.asarray(significant & ((worse - better) / n > max_drop))

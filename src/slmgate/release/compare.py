@@ -1,0 +1,149 @@
+"""`compare`: decides between two sets of results that exist already."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from slmgate.config.loading import overridden
+from slmgate.config.policy import Policy
+from slmgate.config.spec import TaskSpec
+from slmgate.data.loading import ready_task
+from slmgate.errors import DataError
+from slmgate.gating.decide import decide
+from slmgate.gating.incidents import incident_reasons
+from slmgate.gating.pairs import Pair, cluster_of
+from slmgate.gating.reach import Scope, require, targets
+from slmgate.gating.task_rules import task_reason
+from slmgate.interop.logs import Keys
+from slmgate.judges.gate import JudgedPair, judge_pair
+from slmgate.records import SCORE, Run
+from slmgate.release.preflight import check_general_policy, policy_of, unmeasured, whole_task, with_critical
+from slmgate.release.sides import check_comparable, main_metric, match_tasks, read_side, with_score
+from slmgate.results.decision import Decision, Reason
+from slmgate.results.judging import Calibration
+from slmgate.runs.runner import Runner
+from slmgate.settings import Place, convert
+
+
+def compare(
+    baseline: str | Path,
+    candidate: str | Path,
+    *,
+    critical: Sequence[str] = (),
+    policy: dict[str, Any] | None = None,
+    id_key: str | None = None,
+    score_key: str | None = None,
+    slice_keys: Sequence[str] = (),
+    cluster_key: str | None = None,
+    show_heldout: bool = False,
+    config: str | Path | None = None,
+) -> Decision:
+    """Each side is a run id, a packed run, rows of `{id, score, slices}`, an export, or a log of lm-eval or Inspect.
+
+    `policy` holds keys of the config's `gate` section, and wins over it.
+    """
+    critical = [critical] if isinstance(critical, str) else critical
+    keys = Keys(id=id_key, score=score_key, slices=tuple(slice_keys), cluster=cluster_key)
+    with Runner({"config": config}) as runner:
+        found = Comparison(runner, baseline, candidate, critical, policy, keys)
+        decision = decide(found.pairs, found.flagged(runner.config.gate), found.reasons, show_heldout=show_heldout)
+        return replace(decision, calibrations=found.calibrations)
+
+
+class Comparison:
+    """Two sides as pairs of runs, each with what the config says of its task, if it knows the task."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        baseline: str | Path,
+        candidate: str | Path,
+        critical: Sequence[str],
+        flags: dict[str, Any] | None = None,
+        keys: Keys | None = None,
+    ) -> None:
+        self.runner, self.critical, self.flags, self.keys = runner, critical, flags or {}, keys or Keys()
+        logs = [read_side(runner, reference, self.keys) for reference in (baseline, candidate)]
+        runs, unpaired = match_tasks(*logs)
+        self.reasons: list[Reason] = [*unpaired, *(reason for log in logs for reason in log.reasons)]
+        self.pairs: list[Pair] = []
+        self.calibrations: list[Calibration] = []
+        for old, new in runs:
+            self._add(old, new, [metric for log in logs for metric in log.lower_is_better])
+        self._check_reach()
+
+    def flagged(self, policy: Policy) -> Policy:
+        """Flags add to the config's lists, and replace its other values."""
+        lists = {
+            key: [*getattr(policy, key), *v] for key, v in self.flags.items() if key in ("metrics", "lower_is_better")
+        }
+        return with_critical(overridden(policy, self.flags | lists, Place()), self.critical)
+
+    def _add(self, old: Run, new: Run, lower_is_better: list[str]) -> None:
+        check_comparable(old, new)
+        spec = self._spec(new)
+        judged, policy = self._as_scored(old, new, spec)
+        main = main_metric(judged.baseline, judged.candidate, self.keys.score)
+        lower = [SCORE if metric == main else metric for metric in lower_is_better]
+        policy = self.flagged(replace(policy, lower_is_better=(*policy.lower_is_better, *dict.fromkeys(lower))))
+        pair = Pair(
+            with_score(judged.baseline, main),
+            with_score(judged.candidate, main),
+            policy,
+            "smoke" if spec.smoke else "task",
+            self._cluster(new, spec),
+            {SCORE if metric == main else metric: why for metric, why in judged.uncalibrated.items()},
+        )
+        self.pairs.append(pair)
+        self.calibrations += judged.calibrations
+        self.reasons += [*judged.reasons, *incident_reasons(pair)]
+        if main != SCORE and not self.keys.score and len(pair.metrics) > 1:
+            self.reasons.append(
+                task_reason(pair, "note", "main-metric", f"score is {main}; --score-key picks another.")
+            )
+
+    def _spec(self, run: Run) -> TaskSpec:
+        config = self.runner.config
+        if run.task in config.tasks:
+            return config.tasks[run.task]
+        ready = ready_task(run.task, config.root) if run.manifest else None
+        return TaskSpec(data=run.task, smoke=bool(ready and ready.get("smoke")))
+
+    def _as_scored(self, old: Run, new: Run, spec: TaskSpec) -> tuple[JudgedPair, Policy]:
+        """A judge's calibration and a function's direction are not in a run, so they come from the config."""
+        config = self.runner.config
+        scorers = [scorer for run in (old, new) if run.manifest for scorer in run.manifest.scorers]
+        kinds = {scorer.get("type") for scorer in scorers}
+        if kinds & {"judge", "python"} and new.task in config.tasks:
+            task = whole_task(self.runner, new.task)
+            if all(scorer in self.runner.scoring(task).manifest() for scorer in scorers):
+                return judge_pair(self.runner, task, old, new), policy_of(self.runner, task)
+        judged = JudgedPair(old, new)
+        if "judge" in kinds:
+            why = "the config has no task with this judge, so its calibration is unknown"
+            judged.uncalibrated = dict.fromkeys(Pair(old, new, config.gate).metrics, why)
+        return judged, overridden(config.gate, spec.gate, config.place / "tasks" / new.task / "gate")
+
+    def _cluster(self, run: Run, spec: TaskSpec) -> str | None:
+        key = self.keys.cluster or spec.cluster
+        if key and not any(cluster_of(outcome.example, key) for outcome in run.outcomes):
+            raise DataError(f"{run.model}: no example has the cluster key {key!r}.")
+        return key
+
+    def _check_reach(self) -> None:
+        scopes = [Scope(set(pair.slices), set(pair.metrics)) for pair in self.pairs if pair.role == "task"]
+        require(targets(convert(self.flags, Policy, Place())), scopes, Place())
+        check_general_policy(self.runner, self.critical, scopes)
+        self.reasons += self._unguarded(scopes)
+
+    def _unguarded(self, scopes: list[Scope]) -> Iterator[Reason]:
+        """A file may lack the tags or metrics that the config would guard its task by."""
+        pair = self.pairs[0]
+        if pair.baseline.manifest or pair.candidate.manifest:
+            return
+        for target in targets(pair.policy):
+            if target.key in ("critical", "metrics", "floors") and not any(map(target.is_in, scopes)):
+                message = f"The config guards the {target.noun} {target.pattern}, which these results do not have."
+                yield from unmeasured(pair.policy, message)

@@ -1,0 +1,91 @@
+"""`plan`: what the suite can detect, and how many labels it lacks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from slmgate.errors import UsageError
+from slmgate.gating.pairs import Pair
+from slmgate.gating.planning import Layout, make_plan
+from slmgate.gating.rows import churn_of
+from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
+from slmgate.release.compare import Comparison
+from slmgate.release.preflight import check_policy, policy_of, with_critical
+from slmgate.results.plan import Plan
+from slmgate.runs.options import RunOptions
+from slmgate.runs.runner import Runner
+from slmgate.stats.paired import design_effect
+
+ASSUMED_CHURN = 0.06
+
+
+def plan(
+    baseline: str | Path | None = None,
+    candidate: str | Path | None = None,
+    *,
+    drop: float = 0.05,
+    churn: float | None = None,
+    sizes: Sequence[int] = (),
+    critical: Sequence[str] = (),
+    **options: Unpack[RunOptions],
+) -> Plan:
+    """Takes its slices from two results as `compare` does, from critical slices of the given `sizes`, or from WORK.
+
+    `churn` is the share of examples that change between equal models: by default as measured, or else 6%.
+    """
+    if not 0 < drop <= 1 or not 0 <= (churn or 0) <= 1 or min(sizes, default=1) < 1:
+        raise UsageError("--drop and --churn are fractions, such as 0.05 for 5 points, and --size is at least 1.")
+    if (baseline is None) != (candidate is None) or (baseline and sizes):
+        raise UsageError("Give both a baseline and a candidate, or else --size, or else the work to plan for.")
+    with Runner(options) as runner:
+        if baseline is not None and candidate is not None:
+            pairs = Comparison(runner, baseline, candidate, critical).pairs
+        else:
+            pairs = [_of_sizes(runner, sizes)] if sizes else _of_tasks(runner, critical)
+            churn = ASSUMED_CHURN if churn is None else churn
+    layouts = [layout for pair in pairs if pair.role == "task" for layout in _layouts(pair, churn)]
+    if not layouts:
+        raise UsageError("There is nothing to plan for: a smoke task has no critical rows, and unscored runs no rates.")
+    return make_plan(layouts, drop, assumed_rates=churn is not None)
+
+
+def _of_sizes(runner: Runner, sizes: Sequence[int]) -> Pair:
+    names = [OVERALL] if len(sizes) == 1 else [f"slice-{number}" for number in range(1, len(sizes) + 1)]
+    examples = [Example(f"{name}/{i}", slices=(name,)) for name, n in zip(names, sizes, strict=True) for i in range(n)]
+    run = _unchanged("assumed", examples, [SCORE])
+    return Pair(run, run, with_critical(runner.config.gate, names))
+
+
+def _of_tasks(runner: Runner, critical: Sequence[str]) -> list[Pair]:
+    check_policy(runner, critical)
+    runs = {t: _unchanged(t.name, t.examples, {SCORE, *runner.scoring(t).metrics}) for t in runner.tasks}
+    return [
+        Pair(run, run, policy_of(runner, task, critical), cluster=task.spec.cluster)
+        for task, run in runs.items()
+        if not task.spec.smoke
+    ]
+
+
+def _unchanged(task: str, examples: list[Example], metrics: Iterable[str]) -> Run:
+    """A stand-in that has the shape of a run, for planning before there is one."""
+    scores = dict.fromkeys(metrics, 1.0)
+    return Run(id="", model="", task=task, outcomes=[Outcome(example, scores=scores) for example in examples])
+
+
+def _layouts(pair: Pair, churn: float | None) -> Iterator[Layout]:
+    for metric in filter(pair.policy.gates, pair.columns):
+        column = pair.columns[metric]
+        if np.isnan(column.gains()).all():
+            continue
+        gains = np.nan_to_num(column.gains())
+        slices = {name: inside for name, places in pair.slices.items() if len(inside := places[column.applies[places]])}
+        yield Layout(
+            pair.task,
+            metric,
+            pair.policy,
+            slices,
+            {name: churn_of(gains[places]) if churn is None else churn for name, places in slices.items()},
+            {name: design_effect(gains[places], pair.clusters_at(places)) for name, places in slices.items()},
+        )

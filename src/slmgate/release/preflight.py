@@ -1,0 +1,105 @@
+"""What a gate checks before any inference."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from msgspec.structs import replace
+
+from slmgate.config.policy import Policy
+from slmgate.errors import ConfigError
+from slmgate.gating.pairs import cluster_of
+from slmgate.gating.reach import Scope, Target, require, targets
+from slmgate.gating.wording import count, some
+from slmgate.records import INCIDENT, OVERALL, SCORE
+from slmgate.results.decision import Level, Reason
+from slmgate.runs.model import Model
+from slmgate.runs.runner import Runner
+from slmgate.runs.tasks import Task, prepare_tasks
+from slmgate.settings import Place, suggest
+
+
+def policy_of(runner: Runner, task: Task, critical: Sequence[str] = ()) -> Policy:
+    """A task's policy, with the slices named on the command line and what its scorers say of their metrics."""
+    lower = dict.fromkeys([*task.policy.lower_is_better, *sorted(runner.scoring(task).lower_is_better)])
+    return replace(with_critical(task.policy, critical), lower_is_better=tuple(lower))
+
+
+def with_critical(policy: Policy, critical: Sequence[str]) -> Policy:
+    return replace(policy, critical=tuple(dict.fromkeys([*policy.critical, *critical])))
+
+
+def check_policy(runner: Runner, critical: Sequence[str]) -> None:
+    scopes = {task: _scope(runner, task) for task in runner.tasks}
+    for task, scope in scopes.items():
+        own = (target for target in targets(task.policy) if target.pattern in task.spec.gate.get(target.key, ()))
+        require(own, [scope], task.place / "gate")
+        _check_cluster(task)
+    check_general_policy(runner, critical, [scope for task, scope in scopes.items() if not task.spec.smoke])
+
+
+def check_general_policy(runner: Runner, critical: Sequence[str], scopes: list[Scope]) -> None:
+    """A flag must apply to the work at hand; the config's `gate`, to that or to any task in the config."""
+    config = runner.config
+    require((Target("critical", pattern) for pattern in critical), scopes, Place())
+    others = (_scope(runner, whole_task(runner, name)) for name, spec in config.tasks.items() if not spec.smoke)
+    require(targets(config.gate), chain(scopes, others), config.place / "gate")
+
+
+def whole_task(runner: Runner, name: str) -> Task:
+    return prepare_tasks(runner.config, {"task": name, "split": "all"})[0]
+
+
+def _scope(runner: Runner, task: Task) -> Scope:
+    slices = {name for example in task.dataset.examples for name in example.slices}
+    return Scope({OVERALL, *slices}, {SCORE, *runner.scoring(task).metrics})
+
+
+def _check_cluster(task: Task) -> None:
+    key = task.spec.cluster
+    if key and not any(cluster_of(example, key) for example in task.dataset.examples):
+        known = (name for example in task.dataset.examples for name in example.extra)
+        raise ConfigError(f"{task.place / 'cluster'}: no example has the key {key!r}. {suggest(key, known)}")
+
+
+def unsampled_slices(task: Task, policy: Policy) -> Iterator[Reason]:
+    """A critical slice that the split or limit leaves empty has no row, so nothing else would tell of it."""
+    if task.spec.smoke:
+        return
+    held, run = ({name for e in examples for name in e.slices} for examples in (task.dataset.examples, task.examples))
+    for name in sorted(filter(policy.is_critical, held - run)):
+        message = f"{task.name}: the critical slice {name} has no example in this split and limit."
+        yield from unmeasured(policy, message, task.name, name)
+
+
+def unmeasured(policy: Policy, message: str, task: str | None = None, slice: str | None = None) -> Iterator[Reason]:
+    """The reasons for a critical row that has no examples."""
+    warning = Reason(level="warn", rule="underpowered", task=task, metric=slice and SCORE, slice=slice, message=message)
+    yield warning
+    if policy.strict:
+        yield replace(warning, level="inconclusive", rule="unproven")
+
+
+def contamination(candidate: Model, tasks: Sequence[Task]) -> Iterator[Reason]:
+    tasks = [task for task in tasks if not task.spec.smoke]
+    if not (candidate.spec.training_data and tasks):
+        return
+    from slmgate.data.overlap import find_overlap
+
+    training = [candidate.place.path(written) for written in candidate.spec.training_data]
+    datasets = {task.dataset.sha256: task.dataset for task in tasks}
+    # Two files may share a name, so the matches are told apart by content.
+    named = [replace(dataset, name=sha256, version=None) for sha256, dataset in datasets.items()]
+    matches = {(match.dataset, match.id): match for match in find_overlap(training, named)}
+    for task in tasks:
+        # Training on an incident is how it gets fixed.
+        evaluated = [example.id for example in task.examples if INCIDENT not in example.slices]
+        found = [matches[key] for id in evaluated if (key := (task.dataset.sha256, id)) in matches]
+        if found:
+            share = len(found) / len(evaluated)
+            level: Level = "block" if share > task.policy.max_overlap else "warn"
+            message = (
+                f"{task.name}: {len(found):,} of {count(len(evaluated), 'example')} ({share:.1%}; up to "
+                f"{task.policy.max_overlap:.1%} only warns) are in the candidate's training data: "
+                f"{some([match.id for match in found])}. `slmgate overlap` shows where."
+            )
+            yield Reason(level=level, rule="contamination", task=task.name, message=message)

@@ -1,0 +1,116 @@
+"""Reads the two sides of a comparison, and refuses those that cannot be compared."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from slmgate.errors import DataError, UsageError
+from slmgate.gating.wording import some
+from slmgate.interop.logs import Keys, Log
+from slmgate.interop.reading import read_log
+from slmgate.records import SCORE, Example, Run
+from slmgate.results.decision import Reason
+from slmgate.runs.runner import PACK_SUFFIX, Runner
+from slmgate.settings import suggest
+
+_GATE_INSTEAD = (
+    "`slmgate gate CANDIDATE --baseline BASELINE` scores both sides afresh, from stored outputs where it can."
+)
+
+
+def read_side(runner: Runner, reference: str | Path, keys: Keys) -> Log:
+    """A run id, a packed run, or a file of results."""
+    path = Path(reference)
+    if path.suffix == PACK_SUFFIX:
+        from slmgate.store.packs import unpack
+
+        return Log([runner.store.load_run(run.id) for run in unpack(runner.store, path)])
+    if path.exists():
+        return read_log(path, keys)
+    if runner.config.store_folder.exists() and runner.store.find_run(str(reference)):
+        return Log([runner.store.load_run(str(reference))])
+    hint = " For a model, use `slmgate gate`." if reference in runner.config.models else ""
+    raise UsageError(f"{reference} is neither a file nor the id of a stored run.{hint}")
+
+
+def match_tasks(baseline: Log, candidate: Log) -> tuple[list[tuple[Run, Run]], list[Reason]]:
+    """Lone runs pair up whatever their tasks are called; more of them, by task."""
+    if len(baseline.runs) == len(candidate.runs) == 1:
+        old, new = baseline.runs[0], candidate.runs[0]
+        task = old.task if old.manifest and not new.manifest else new.task
+        return [(replace(old, task=task), replace(new, task=task))], []
+    olds, news = _by_task(baseline), _by_task(candidate)
+    if olds.keys().isdisjoint(news):
+        raise DataError(f"The two sides have no task in common: {some(list(olds))} against {some(list(news))}.")
+    unpaired = [
+        Reason(level="inconclusive", rule="missing-scores", task=task, message=f"{task}: the {side} has no run of it.")
+        for side, tasks in (("candidate", olds.keys() - news.keys()), ("baseline", news.keys() - olds.keys()))
+        for task in sorted(tasks)
+    ]
+    return [(olds[task], news[task]) for task in olds if task in news], unpaired
+
+
+def _by_task(log: Log) -> dict[str, Run]:
+    runs = {run.task: run for run in log.runs}
+    if len(runs) < len(log.runs) or len({run.manifest.model.weights_sha256 for run in log.runs if run.manifest}) > 1:
+        listed = some([f"{run.id} ({run.model} on {run.task})" for run in log.runs])
+        raise UsageError(f"These runs are not one model with one run to a task. Name one of them by id: {listed}.")
+    return runs
+
+
+def check_comparable(old: Run, new: Run) -> None:
+    both = f"{old.model} and {new.model}"
+    if old.manifest and new.manifest:
+        if old.manifest.dataset_sha256 != new.manifest.dataset_sha256:
+            versions = " and ".join(
+                f"{run.dataset} ({run.manifest.dataset_sha256[:8]})" for run in (old, new) if run.manifest
+            )
+            raise DataError(f"{both} ran on different dataset versions: {versions}. {_GATE_INSTEAD}")
+        if old.manifest.scorers != new.manifest.scorers:
+            raise DataError(f"{both} were scored by different scorers or scorer versions. {_GATE_INSTEAD}")
+        return
+    examples = {outcome.example.id: outcome.example for outcome in old.outcomes}
+    shared = [(examples[o.example.id], o.example) for o in new.outcomes if o.example.id in examples]
+    if not shared:
+        firsts = " and ".join(repr(run.outcomes[0].example.id) for run in (old, new))
+        raise DataError(f"{both} have no id in common: they start with {firsts}.")
+    if unlike := [first.id for first, second in shared if first != second and any(_disagreements(first, second))]:
+        parts = " and ".join(_disagreements(*next(pair for pair in shared if pair[0].id == unlike[0])))
+        raise DataError(f"{both} mean different examples by the same id, with another {parts}: {some(unlike)}.")
+
+
+def _disagreements(first: Example, second: Example) -> Iterator[str]:
+    """Only what both sides tell can disagree."""
+    parts = {
+        "input": (first.input, second.input),
+        "expected answer": (first.expected, second.expected),
+        "doc_hash": (first.extra.get("doc_hash"), second.extra.get("doc_hash")),
+    }
+    for name, (one, other) in parts.items():
+        if one not in (None, "") and other not in (None, "") and type(one) is type(other) and one != other:
+            yield name
+
+
+def main_metric(old: Run, new: Run, asked: str | None) -> str:
+    """The metric that stands as `score`: the one asked for, else `score`, else the baseline's first that both have."""
+    olds, news = (dict.fromkeys(name for o in run.outcomes for name in o.scores) for run in (old, new))
+    for run, names in ((old, olds), (new, news)):
+        if not names and not run.manifest and all(o.error == "its row has no score" for o in run.outcomes):
+            raise DataError(f"{run.model}: no row has a {asked or SCORE!r}. --score-key names another key.")
+    if asked and asked not in olds | news:
+        raise UsageError(f"--score-key: {new.task} has no metric {asked!r}. {suggest(asked, olds | news)}")
+    if asked or old.manifest or new.manifest or SCORE in olds | news:
+        return asked or SCORE
+    return next((name for name in olds if name in news), next(iter(olds | news), SCORE))
+
+
+def with_score(run: Run, metric: str) -> Run:
+    """The run with `metric` as its `score`. A side that has no such metric keeps the `score` that it has."""
+    if metric == SCORE or not any(metric in outcome.scores for outcome in run.outcomes):
+        return run
+    renamed = (
+        {SCORE if name == metric else name: value for name, value in outcome.scores.items() if name != SCORE}
+        for outcome in run.outcomes
+    )
+    return replace(run, outcomes=[replace(o, scores=scores) for o, scores in zip(run.outcomes, renamed, strict=True)])

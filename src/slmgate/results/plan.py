@@ -1,0 +1,35 @@
+"""What a suite can and cannot show under a policy."""
+
+from msgspec import Struct
+
+
+class SlicePlan(Struct, frozen=True, kw_only=True):
+    """`churn` is the share of examples that change between two equal models. None stands for "at no size".
+
+    `chance_of_missing` is that a true `drop` in this slice alone is not found: a block if it is critical, else a
+    regression. `labels_to_detect` more labels find it four times in five; `labels_to_rule_out` more let an equal
+    model rule out `max_drop`.
+    """
+
+    task: str
+    metric: str
+    slice: str
+    critical: bool
+    n: int
+    churn: float
+    max_drop: float
+    smallest_detectable_drop: float | None
+    chance_of_missing: float
+    labels_to_detect: int | None
+    labels_to_rule_out: int | None
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """The chances that the policy blocks an equal model, and fails to block one that is `drop` worse everywhere."""
+
+    format: int = 1
+    drop: float
+    assumed_rates: bool
+    chance_of_false_block: float
+    chance_of_missing: float
+    slices: list[SlicePlan]
