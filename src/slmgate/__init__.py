@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from slmgate.release.build import build as build
     from slmgate.release.compare import compare as compare
+    from slmgate.release.datasets import data_add as data_add
+    from slmgate.release.datasets import data_diff as data_diff
+    from slmgate.release.datasets import data_fetch as data_fetch
+    from slmgate.release.datasets import data_list as data_list
+    from slmgate.release.datasets import data_sample as data_sample
+    from slmgate.release.datasets import data_show as data_show
+    from slmgate.release.datasets import data_verify as data_verify
     from slmgate.release.gate import gate as gate
+    from slmgate.release.labels import data_incident as data_incident
+    from slmgate.release.labels import data_relabel as data_relabel
+    from slmgate.release.overlap import overlap as overlap
     from slmgate.release.plan import plan as plan
     from slmgate.release.promote import promote as promote
     from slmgate.release.run import run as run
@@ -20,6 +30,16 @@ if TYPE_CHECKING:
 # Each verb's module in `slmgate.release`, imported on first use so that the command line starts quickly.
 _VERBS = {
     "build": "build",
+    "data_add": "datasets",
+    "data_diff": "datasets",
+    "data_fetch": "datasets",
+    "data_incident": "labels",
+    "data_list": "datasets",
+    "data_relabel": "labels",
+    "data_sample": "datasets",
+    "data_show": "datasets",
+    "data_verify": "datasets",
+    "overlap": "overlap",
     "compare": "compare",
     "gate": "gate",
     "plan": "plan",

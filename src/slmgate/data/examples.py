@@ -44,8 +44,17 @@ class _Layout(Struct, frozen=True):
     extra: dict[str, str]
 
 
-def read_examples(path: Path, rows: Iterable[SourceRow], columns: Columns = USUAL) -> Iterator[tuple[int, Example]]:
-    """Each example with its line. A missing id is the input's hash, numbered where an input repeats."""
+class _NoInputError(ValueError):
+    pass
+
+
+def read_examples(
+    path: Path, rows: Iterable[SourceRow], columns: Columns = USUAL, traffic: bool = False
+) -> Iterator[tuple[int, Example]]:
+    """Each example with its line. A missing id is the input's hash, numbered where an input repeats.
+
+    A log of `traffic` may repeat an id, and have rows without an input.
+    """
     layouts: dict[tuple[str, ...], _Layout] = {}
     lines: dict[str, int] = {}
     repeats: Counter[str] = Counter()
@@ -58,8 +67,10 @@ def read_examples(path: Path, rows: Iterable[SourceRow], columns: Columns = USUA
                 unmet = {name: typed for name, typed in unmet.items() if name not in map(column_name, keys)}
             example = _example(row, layouts[keys], repeats)
         except ValueError as error:
+            if traffic and isinstance(error, _NoInputError):
+                continue
             raise row_error(path, row.line, str(error)) from None
-        if example.id in lines:
+        if example.id in lines and not traffic:
             raise row_error(path, row.line, f"the id {example.id!r} is taken: it is on line {lines[example.id]} too.")
         lines[example.id] = row.line
         yield row.line, example
@@ -86,7 +97,7 @@ def _layout(keys: tuple[str, ...], columns: Columns) -> _Layout:
     if "input" not in parts:
         missing = f"there is no column {columns.input!r}" if columns.input else "no column holds the input"
         fix = "Call it `input`, or name it with `slmgate data add --input`."
-        raise ValueError(f"{missing}. The columns are: {', '.join(key[:40] for key in keys[:20])}. {fix}")
+        raise _NoInputError(f"{missing}. The columns are: {', '.join(key[:40] for key in keys[:20])}. {fix}")
     slices = {name: named[name] for name in map(column_name, ("category", *columns.slices)) if name in named}
     slices = {name: key for name, key in slices.items() if key != parts.get("slices")}
     others = (key for key in keys if key not in parts.values() and key not in slices.values())
@@ -102,7 +113,7 @@ def _example(row: SourceRow, layout: _Layout, repeats: Counter[str]) -> Example:
             extra[key] = _from_json(extra[key])
             if extra[key] == "":
                 del extra[key]
-    given_id = _label(part.get("id"), "id")
+    given_id = label(part.get("id"), "id")
     is_chat = column_name(layout.parts["input"]) in ("messages", "conversations")
     if not row.typed:
         part = _typed_cells(part, given_id, "tools" in extra)
@@ -111,7 +122,7 @@ def _example(row: SourceRow, layout: _Layout, repeats: Counter[str]) -> Example:
         given_id or _numbered(input_id(asked), repeats),
         asked,
         expected,
-        _slices(part.get("slices"), {name: values[key] for name, key in layout.slices.items()}),
+        slice_names(part.get("slices"), {name: values[key] for name, key in layout.slices.items()}),
         _source(part.get("source")),
         _label_version(part.get("label_version")),
         "heldout" if str(part.get("heldout")).lower() in ("true", "yes", "1") else "dev",
@@ -156,22 +167,22 @@ def _input_and_answer(part: dict[str, Any], extra: dict[str, Any], is_chat: bool
             raise ValueError("there is no message before the assistant's answer.")
         return asked, expected
     if asked is None:
-        raise ValueError("the input is empty. Fill it in, or delete the row.")
+        raise _NoInputError("the input is empty. Fill it in, or delete the row.")
     if isinstance(asked, dict):
         raise ValueError("the input must be text or a list of messages, not an object.")
     return spelled(asked), expected
 
 
-def _slices(listed: Any, columns: dict[str, Any]) -> tuple[str, ...]:
+def slice_names(listed: Any, columns: dict[str, Any]) -> tuple[str, ...]:
     if isinstance(listed, str):
         listed = _from_json(listed)
     if isinstance(listed, dict):
         listed, columns = None, {**listed, **columns}
     if isinstance(listed, str):
         listed = re.split(r"[,;|\n]", listed)
-    names = {_label(name, "slice") for name in _as_list(listed)}
+    names = {label(name, "slice") for name in _as_list(listed)}
     for column, values in columns.items():
-        names.update(f"{column}:{label}" for value in _as_list(values) if (label := _label(value, column)))
+        names.update(f"{column}:{text}" for value in _as_list(values) if (text := label(value, column)))
     if OVERALL in names:
         raise ValueError(f"the slice name {OVERALL!r} is reserved for all examples together. Rename it.")
     return tuple(sorted(filter(None, names)))
@@ -190,7 +201,7 @@ def _label_version(value: Any) -> int:
     return int(found[1])
 
 
-def _label(value: Any, what: str) -> str:
+def label(value: Any, what: str) -> str:
     if isinstance(value, dict | list):
         raise ValueError(f"the {what} must be text or a number, not {spelled(value)[:40]}.")
     return "" if value is None else unicodedata.normalize("NFC", spelled(value).strip())

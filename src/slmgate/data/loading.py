@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from slmgate.data.bfcl import is_bfcl, read_bfcl
 from slmgate.data.examples import USUAL, Columns, read_examples
 from slmgate.data.hashing import content_hash
 from slmgate.data.registry import Registry, released_at
@@ -55,7 +56,9 @@ def load_examples(path: Path, columns: Columns = USUAL, reading: Reading = AS_FO
 def source_rows(path: Path, reading: Reading = AS_FOUND) -> Iterator[SourceRow]:
     rows = read_rows(path, reading)
     first = next(rows, None)
-    return rows if first is None else chain([first], rows)
+    if first and is_bfcl(first.values):
+        return read_bfcl(path)
+    return chain([first], rows) if first else rows
 
 
 def _released(reference: str, root: Path) -> tuple[Registry, str, int] | None:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -95,22 +94,21 @@ class Registry:
             raise _edited(name, version, path, "its content no longer has the hash that was recorded")
         return Dataset(name, version, meta.sha256, examples)
 
-    def history(self, name: str) -> Iterator[Dataset]:
-        return (self.load(name, version) for version in self.versions(name))
-
-    def publish(self, name: str, examples: list[Example], notes: Notes, origin: dict[str, Any]) -> Meta:
+    def publish(self, name: str, version: int, examples: list[Example], notes: Notes, origin: dict[str, Any]) -> Meta:
         self.check_name(name)
-        version = max(self.versions(name), default=0) + 1
         handed_on = {field: getattr(notes, field) for field in Notes.__struct_fields__}
         meta = Meta(
             name=name, version=version, sha256=content_hash(examples), n=len(examples), origin=origin, **handed_on
         )
         path = self.path(name, version)
-        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(_meta_path(path)) as record, replacing(path) as lines:
             record.write_bytes(msgspec.json.format(msgspec.json.encode(meta), indent=2) + b"\n")
             with lines.open("wb") as file:
                 file.writelines(msgspec.json.format(msgspec.json.encode(to_row(e)), indent=0) + b"\n" for e in examples)
+            try:
+                path.touch(exist_ok=False)
+            except FileExistsError:
+                raise DataError(f"{name}@{version} was published meanwhile. Run the command again.") from None
         return meta
 
     def check_name(self, name: str) -> None:

@@ -1,43 +1,38 @@
 """Rows of CSV and TSV."""
 
 import csv
-import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 from slmgate.errors import UsageError
 from slmgate.files.grid import Line, rows_under_header
 from slmgate.files.rows import Reading, SourceRow, row_error
-from slmgate.files.text import format_of, read_text
+from slmgate.files.text import format_of, text_lines
 from slmgate.limits import MAX_LINE_BYTES
 
-SAMPLE_CHARACTERS = 20_000
+_TITLE_LINES = 12
+_SAMPLE_LINES = 200
+_SAMPLE_CHARACTERS = 20_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 
 
 def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
-    text = read_text(path, reading.encoding)
-    hint = _EXCEL_HINT.match(text)
-    if hint:
-        text = text[hint.end() - 1 :]
-    separator = reading.separator or (hint[1] if hint else separator_of(path, text[:SAMPLE_CHARACTERS]))
-    yield from rows_under_header(path, split_cells(path, io.StringIO(text), separator), reading.columns)
+    return rows_under_header(path, read_cells(path, reading), reading.columns)
 
 
-def separator_of(path: Path, sample: str) -> str:
-    from clevercsv import Detector
-
-    dialect = Detector().detect(sample, delimiters=[",", ";", "\t", "|"]) if sample.strip() else None
-    return (dialect and dialect.delimiter) or ("," if format_of(path) == ".csv" else "\t")
-
-
-def split_cells(path: Path, lines: Iterable[str], separator: str) -> Iterator[Line]:
+def read_cells(path: Path, reading: Reading) -> Iterator[Line]:
     """Strict, because a quote that is never closed would swallow the rows after it."""
+    lines = text_lines(path, reading.encoding, reading.bounded)
+    top = list(islice(lines, _SAMPLE_LINES))
+    if hint := _EXCEL_HINT.fullmatch("".join(top[:1])):
+        top[0] = "\n"
+    separator = reading.separator or (hint[1] if hint else _separator(path, "".join(top)[:_SAMPLE_CHARACTERS]))
     if len(separator) != 1 or separator in '"\r\n':
         raise UsageError(f"{separator!r} cannot be a separator. Give one character, such as ';'.")
     csv.field_size_limit(MAX_LINE_BYTES)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ", strict=True)
+    reader = csv.reader(chain(top, lines), delimiter=separator, skipinitialspace=separator != " ", strict=True)
     start = 1
     try:
         for cells in reader:
@@ -46,3 +41,13 @@ def split_cells(path: Path, lines: Iterable[str], separator: str) -> Iterator[Li
     except csv.Error as error:
         fix = 'A cell that starts with a quote must end with one, and a quote inside it is doubled ("").'
         raise row_error(path, start, f"{error}. {fix}") from None
+
+
+def _separator(path: Path, sample: str) -> str:
+    from clevercsv import Detector
+
+    # A separator is in the header, so one that the first lines lack is only part of a text.
+    top = "".join(sample.split("\n")[:_TITLE_LINES])
+    candidates = [separator for separator in ",;\t|" if separator in top]
+    dialect = Detector().detect(sample, delimiters=candidates) if candidates else None
+    return (dialect and dialect.delimiter) or ("," if format_of(path) == ".csv" else "\t")

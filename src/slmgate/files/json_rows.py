@@ -1,81 +1,60 @@
 """Rows of JSON Lines, or of one JSON array."""
 
-import io
 import json
 import re
-from collections.abc import Iterator
-from itertools import chain, count
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from slmgate.files.rows import Reading, SourceRow, row_error
-from slmgate.files.text import format_of, known_encoding, open_bytes
-from slmgate.limits import MAX_LINE_BYTES, MAX_NESTING
+from slmgate.files.text import HEAD_BYTES, decoded_lines, format_of, open_bytes
+from slmgate.limits import MAX_LINE_BYTES, MAX_NESTING, MAX_UNPACKED_BYTES
+
+_TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep."
+_LISTS = ("data", "examples", "rows")
+_OPENS_DOCUMENT = re.compile(rf'\s*(\[|\{{ *[\r\n]|\{{ *"({"|".join(_LISTS)})" *: *\[ *[\r\n])')
 
 _decode = msgspec.json.Decoder().decode
-_TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep."
-_OPENS_DOCUMENT = re.compile(r'\s*(\[|\{\s*$|\{\s*"[^"]*"\s*:\s*\[\s*$)')
+_decode_document = msgspec.json.Decoder(list[msgspec.Raw] | dict[str, msgspec.Raw]).decode
 
 
 def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
-    with open_bytes(path) as stream:
-        encoding = known_encoding(reading.encoding or json.detect_encoding(stream.peek(4)[:4]))
-        # Bytes that do not decode are kept, so that the parser refuses them on their own line.
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
-        try:
-            yield from _rows(path, text)
-        except UnicodeError as error:
-            raise row_error(path, 1, f"from here on the file is not all {encoding} text: {error}.") from None
-
-
-def _rows(path: Path, text: io.TextIOWrapper) -> Iterator[SourceRow]:
-    lines = _filled_lines(text)
-    for number, line in lines:
-        if _OPENS_DOCUMENT.match(line):
-            yield from _document_rows(path, number, line + text.read())
-        else:
-            yield from _line_rows(path, chain([(number, line)], lines))
-
-
-def _filled_lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
-    for number in count(1):
-        line = text.readline(MAX_LINE_BYTES + 1)
-        if not line:
+    with open_bytes(path, reading.bounded) as stream:
+        head = stream.peek(HEAD_BYTES)
+        encoding = reading.encoding or json.detect_encoding(head)
+        if is_document(head):
+            yield from _document_rows(path, "".join(decoded_lines(path, stream, encoding, MAX_UNPACKED_BYTES)))
             return
-        # Files that were joined have a byte-order mark in the middle.
-        if not line.isspace() and line != "\ufeff\n":
-            yield number, line.removeprefix("\ufeff")
+        for number, line in enumerate(decoded_lines(path, stream, encoding, MAX_LINE_BYTES), 1):
+            if line and not line.isspace():
+                yield _row(path, number, line)
 
 
-def _line_rows(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[SourceRow]:
-    for number, line in lines:
-        if len(line) > MAX_LINE_BYTES:
-            raise row_error(path, number, f"the line is longer than {MAX_LINE_BYTES:,} bytes. Write one row a line.")
-        yield _row(path, number, line)
+def is_document(head: bytes) -> bool:
+    """Whether a file that starts so is one JSON value, and not one to a line. Its suffix does not tell."""
+    return bool(_OPENS_DOCUMENT.match(head[:4096].decode(json.detect_encoding(head), "ignore")))
 
 
-def _document_rows(path: Path, first_line: int, text: str) -> Iterator[SourceRow]:
-    """An array of rows, bare or as the `data`, `examples` or `rows` of an object."""
-    parsed = _parse(path, first_line, text, _Document.decode)
+def _document_rows(path: Path, text: str) -> Iterator[SourceRow]:
+    """An array of rows, bare or in an object under one of the usual keys."""
+    items = parse(path, 1, text, _decode_document)
     data = text.encode()
-    if isinstance(parsed, dict):
-        lists = [parsed[key] for key in ("data", "examples", "rows") if bytes(parsed.get(key, b"")).startswith(b"[")]
-        parsed = _Document.decode(lists[0]) if len(lists) == 1 else [data]
-    line, position = first_line, 0
-    for item in map(bytes, parsed):
+    if isinstance(items, dict):
+        lists = [items[key] for key in _LISTS if bytes(items.get(key, b"")).startswith(b"[")]
+        items = _decode_document(lists[0]) if len(lists) == 1 else [data]
+    line, position = 1, 0
+    for item in map(bytes, items):
         start = data.index(item, position)
         line += data.count(b"\n", position, start)
         yield _row(path, line, item.decode())
         line, position = line + item.count(b"\n"), start + len(item)
 
 
-_Document = msgspec.json.Decoder(list[msgspec.Raw] | dict[str, msgspec.Raw])
-
-
 def _row(path: Path, line: int, text: str) -> SourceRow:
-    values = _parse(path, line, text, _decode)
+    values = parse(path, line, text)
     if type(values) is not dict:
         raise row_error(path, line, f"a row must be a JSON object, not {text.strip()[:40]}.")
     if text.count("{") + text.count("[") > MAX_NESTING and too_deep(values):
@@ -83,21 +62,18 @@ def _row(path: Path, line: int, text: str) -> SourceRow:
     return SourceRow(line, values)
 
 
-def _parse(path: Path, line: int, text: str, decode: Any) -> Any:
+def parse(path: Path, line: int, text: str, decode: Callable[[str], Any] = _decode) -> Any:
+    """The value of a text that starts on `line`."""
     try:
         return decode(text)
     except RecursionError:
         raise row_error(path, line, _TOO_DEEP) from None
-    except UnicodeEncodeError as error:
-        cause = "the text is not UTF-8, as JSON must be. Save the file as UTF-8."
-        raise row_error(path, line + text.count("\n", 0, error.start), cause) from None
     except msgspec.DecodeError as error:
-        found = re.search(r" \(byte (\d+)\)", str(error))
+        cause, _, where = str(error).partition(" (byte ")
         data = text.rstrip().encode()
-        position = int(found[1]) if found else len(data)
+        position = int(where[:-1]) if where[:-1].isdigit() else len(data)
         near = data[max(0, position - 20) : position + 20].decode(errors="ignore")
-        cause = str(error).replace(found[0] if found else "\n", "")
-        hint = "" if format_of(path).endswith(("json", "jsonl")) else " A table needs a suffix such as .csv."
+        hint = "" if "json" in format_of(path) else " A table needs a suffix such as .csv."
         raise row_error(path, line + data.count(b"\n", 0, position), f"{cause}, near {near!r}.{hint}") from None
 
 

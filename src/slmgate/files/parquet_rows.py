@@ -8,6 +8,7 @@ import msgspec
 
 from slmgate.errors import DataError, MissingExtraError
 from slmgate.files.rows import Reading, SourceRow
+from slmgate.files.text import too_large
 from slmgate.limits import MAX_UNPACKED_BYTES
 
 _BATCH_ROWS = 1024
@@ -21,15 +22,15 @@ def pyarrow_module() -> Any:
     return pyarrow
 
 
-def read(path: Path, reading: Reading, bounded: bool = True) -> Iterator[SourceRow]:
+def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
     pyarrow = pyarrow_module()
     number = unpacked = 0
     try:
         with path.open("rb") as stream:
             for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(_BATCH_ROWS, use_threads=False):
                 unpacked += batch.nbytes
-                if bounded and unpacked > MAX_UNPACKED_BYTES:
-                    raise DataError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Take a sample of it.")
+                if reading.bounded and unpacked > MAX_UNPACKED_BYTES:
+                    raise too_large(path)
                 # Through JSON, so that dates, decimals and NaN become what a JSON Lines export would hold.
                 for values in msgspec.json.decode(msgspec.json.encode(batch.to_pylist(), enc_hook=str)):
                     number += 1

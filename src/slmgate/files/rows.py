@@ -31,12 +31,16 @@ class SourceRow(Struct, frozen=True, gc=False):
 
 
 class Reading(Struct, frozen=True, kw_only=True):
-    """What a user says about a file that does not say it itself. `columns` stands in for a missing header."""
+    """What a user says about a file that does not say it itself. `columns` stands in for a missing header.
+
+    Only a caller that keeps no rows may lift the bound on unpacked size.
+    """
 
     encoding: str | None = None
     separator: str | None = None
     sheet: str | None = None
     columns: tuple[str, ...] = ()
+    bounded: bool = True
 
 
 AS_FOUND = Reading()
@@ -45,11 +49,15 @@ AS_FOUND = Reading()
 def read_rows(path: str | Path, reading: Reading = AS_FOUND) -> Iterator[SourceRow]:
     """The rows of a JSON Lines, JSON, CSV, TSV, Excel or Parquet file. Blank rows are left out."""
     path = Path(path)
-    if not path.exists() or path.is_dir():
-        raise DataError(f"{path} is a folder, not a file." if path.is_dir() else f"{path} does not exist.")
+    check_file(path)
     reader = importlib.import_module(f"slmgate.files.{READERS.get(format_of(path), 'json_rows')}")
     rows: Iterator[SourceRow] = reader.read(path, reading)
     return rows
+
+
+def check_file(path: Path) -> None:
+    if not path.exists() or path.is_dir():
+        raise DataError(f"{path} is a folder, not a file." if path.is_dir() else f"{path} does not exist.")
 
 
 def column_name(written: str) -> str:

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from slmgate.errors import DataError, UsageError
-from slmgate.limits import MAX_UNPACKED_BYTES
+from slmgate.limits import MAX_LINE_BYTES, MAX_UNPACKED_BYTES
 from slmgate.progress import log
 
+HEAD_BYTES = 4 * 2**20
 UNPACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "zstandard"}
 # What Windows and spreadsheets save. Among all encodings, a few accented letters fit too many.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb18030", "cp932", "cp949"]
@@ -20,6 +22,10 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb18030", "cp932
 def format_of(path: Path) -> str:
     """The suffix that names the content: `.jsonl` for `Train.JSONL.gz`."""
     return (Path(path.stem) if path.suffix.lower() in UNPACKERS else path).suffix.lower()
+
+
+def too_large(path: Path) -> DataError:
+    return DataError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Take a sample of it.")
 
 
 class _Bounded(io.RawIOBase):
@@ -35,7 +41,7 @@ class _Bounded(io.RawIOBase):
         size: int = self.stream.readinto(buffer)
         self.left -= size
         if self.left < 0:
-            raise DataError(f"{self.path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Take a sample of it.")
+            raise too_large(self.path)
         return size
 
 
@@ -47,7 +53,7 @@ def open_bytes(path: Path, bounded: bool = True) -> Iterator[io.BufferedReader]:
     damaged = [getattr(module, name) for name in ("LZMAError", "ZstdError") if hasattr(module, name)]
     try:
         with module.open(path, "rb") as stream:
-            yield io.BufferedReader(_Bounded(stream, path) if unpacker and bounded else stream, 2**16)
+            yield io.BufferedReader(_Bounded(stream, path) if unpacker and bounded else stream, HEAD_BYTES)
     except (OSError, EOFError, zlib.error, *damaged) as error:
         raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -60,20 +66,44 @@ def known_encoding(name: str) -> str:
     return name
 
 
-def read_text(path: str | Path, encoding: str | None = None) -> str:
-    """The whole text, with no byte-order mark and `\\n` for every line end."""
+def encoding_of(path: Path, head: bytes) -> str:
+    """The encoding of a file, from up to `HEAD_BYTES` of its start. Valid UTF-8 is never taken for another."""
     from charset_normalizer import from_bytes
 
-    with open_bytes(Path(path)) as stream:
-        data = stream.read()
-    allowed = [known_encoding(encoding)] if encoding else _ENCODINGS
-    match = from_bytes(data, cp_isolation=allowed, threshold=99, preemptive_behaviour=False).best()
-    if match is None:
-        raise DataError(f"{path} is not {encoding or 'plain'} text. Save it as UTF-8.")
-    if not encoding and not match.encoding.startswith("utf"):
-        log.warning("%s is not UTF-8, and was read as %s. If that is wrong, save it as UTF-8.", path, match.encoding)
-    return unix_lines(str(match).removeprefix("\ufeff"))
+    if len(head) >= HEAD_BYTES:  # end on a whole character, in any of the encodings
+        head = head[: next((end for end in range(HEAD_BYTES, 0, -4) if head[end - 1] < 128), 0)]
+    matches = from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not matches:
+        raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    match = max(matches, key=lambda match: "utf_8" in match.could_be_from_charset)
+    if not match.encoding.startswith("utf"):
+        sample = next((word[:40] for word in str(match).split() if not word.isascii()), "")
+        log.warning("%s was read as %s. If %r looks wrong, save the file as UTF-8.", path, match.encoding, sample)
+    return match.encoding
 
 
-def unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def text_lines(path: Path, encoding: str | None = None, bounded: bool = True) -> Iterator[str]:
+    """A text's lines, with no byte-order mark and `\\n` for every line end."""
+    with open_bytes(path, bounded) as stream:
+        yield from decoded_lines(path, stream, encoding or encoding_of(path, stream.peek(HEAD_BYTES)))
+
+
+def decoded_lines(path: Path, stream: io.BufferedReader, encoding: str, longest: int = MAX_LINE_BYTES) -> Iterator[str]:
+    # Bytes that do not decode are kept for a moment, so that the message can name their line.
+    text = io.TextIOWrapper(stream, known_encoding(encoding), errors="surrogateescape")
+    number = 0
+    try:
+        while line := text.readline(longest + 1):
+            if len(line) > longest:
+                raise DataError(f"{path}, line {number + 1}: the line is longer than {longest:,} bytes.")
+            if not line.isascii():
+                line.encode()
+                line = line.removeprefix("\ufeff")  # files that were joined have marks in the middle too
+            number += 1
+            yield line
+    except UnicodeError:
+        raise DataError(f"{path}, line {number + 1}: the text is not {encoding}. Save the file as UTF-8.") from None
+
+
+def read_text(path: str | Path) -> str:
+    return "".join(text_lines(Path(path)))

@@ -12,7 +12,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from slmgate.errors import DataError
 from slmgate.files.grid import Line, rows_under_header
 from slmgate.files.rows import Reading, SourceRow, row_error
-from slmgate.files.text import open_bytes, unix_lines
+from slmgate.files.text import open_bytes, too_large
 from slmgate.limits import MAX_UNPACKED_BYTES
 from slmgate.settings import suggest
 
@@ -29,7 +29,7 @@ def read_sheets(path: Path) -> dict[str, list[list[Any]]]:
         data = io.BytesIO(stream.read())
     try:
         if zipfile.is_zipfile(data) and sum(m.file_size for m in zipfile.ZipFile(data).filelist) > MAX_UNPACKED_BYTES:
-            raise DataError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Take a sample of it.")
+            raise too_large(path)
         data.seek(0)
         book = CalamineWorkbook.from_filelike(data)
         names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
@@ -70,4 +70,4 @@ def cell_text(cell: Any) -> str:
         return f"{cell:.{_EXCEL_DIGITS}g}"
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
         return str(cell.date())
-    return unix_lines(str(cell))
+    return str(cell).replace("\r\n", "\n").replace("\r", "\n")

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from slmgate.data.examples import _slices as slice_names
+from slmgate.data.examples import slice_names as slice_names
 from slmgate.errors import DataError
 from slmgate.files.rows import column_name, row_error
 from slmgate.gating.wording import count, some

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from slmgate.data.examples import _label as label
-from slmgate.data.examples import _slices as slice_names
+from slmgate.data.examples import label as label
+from slmgate.data.examples import slice_names as slice_names
 from slmgate.files.rows import SourceRow, row_error
 from slmgate.interop.logs import Keys, Log, LogBuilder, as_score, keyed_slices, lookup
 from slmgate.records import SCORE, Example, Generation, Outcome

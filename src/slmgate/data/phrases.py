@@ -1,0 +1,179 @@
+"""The wording that gives each evaluation example away, and the search for it in a text."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slmgate.data.chat import text_of
+from slmgate.data.words import FIELD, PAUSE, Hashes, Positions, Words
+from slmgate.records import Dataset, Example
+
+NGRAM = 13
+# A phrase this long counts wherever it stands. A shorter one must fill a line, and a very short one a field.
+DISTINCTIVE_WORDS = 8
+LINE_WORDS = 4
+
+_SENTENCE_END = re.compile(r"\n|[.?!]\s|[。？！]")
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Phrases:
+    """Sorted hashes, each with the question that owns it. `anchors` hash the first words of the long phrases."""
+
+    hashes: Hashes
+    owners: Positions
+    lengths: list[int]
+    anchors: Hashes
+    anchor_words: int
+
+    @cached_property
+    def _sieve(self) -> tuple[Mask, np.uint64]:
+        """A table small enough to be fast, which lets about one position in a hundred through."""
+        bits = min(26, len(self.anchors).bit_length() + 6)
+        table, shift = np.zeros(2**bits, np.bool_), np.uint64(64 - bits)
+        table[self.anchors >> shift] = True
+        return table, shift
+
+    def search(self, words: Words) -> tuple[Positions, Positions, Positions]:
+        """The owner, first word and length of every phrase in the text."""
+        table, shift = self._sieve
+        sifted = np.flatnonzero(table.take((words.every_run(self.anchor_words) >> shift).view(np.int64)))
+        anchored = sifted[_among(words.runs(sifted, self.anchor_words), self.anchors)]
+        after_gap = np.flatnonzero(words.gaps > 0)
+        finds = [np.empty((3, 0), np.intp)]
+        for length in self.lengths:
+            first = anchored if length >= self.anchor_words else after_gap
+            first = first[first + length <= len(words)]
+            if length < self.anchor_words:
+                gap = PAUSE if length >= LINE_WORDS else FIELD
+                first = first[(words.gaps[first] >= gap) & (words.gaps[first + length] >= gap)]
+            if len(first):
+                finds.append(self._owned(words, first, length))
+        owners, first, lengths = np.hstack(finds)
+        return owners, first, lengths
+
+    def _owned(self, words: Words, first: Positions, length: int) -> Positions:
+        """One column for each owner of each run that is a phrase."""
+        first = first[_among(words.runs(first, length), self.hashes)]
+        runs = words.runs(first, length)
+        low, high = np.searchsorted(self.hashes, runs), np.searchsorted(self.hashes, runs, "right")
+        counts = high - low
+        entries = np.arange(counts.sum()) + np.repeat(high - counts.cumsum(), counts)
+        return np.stack([self.owners[entries], np.repeat(first, counts), np.full(len(entries), length)])
+
+
+def _among(values: Hashes, ordered: Hashes) -> Mask:
+    if not len(ordered):
+        return np.zeros(len(values), np.bool_)
+    found: Mask = ordered.take(np.searchsorted(ordered, values), mode="clip") == values
+    return found
+
+
+@dataclass(frozen=True)
+class Question:
+    """The examples of one dataset that ask the same."""
+
+    dataset: Dataset
+    examples: list[Example]
+
+
+def index_phrases(datasets: Sequence[Dataset], ngram: int) -> tuple[Phrases, list[Question]]:
+    anchor_words = min(ngram, DISTINCTIVE_WORDS)
+    questions: list[Question] = []
+    hashes, anchors, owners = [np.empty(0, np.uint64)], [np.empty(0, np.uint64)], [np.empty(0, np.intp)]
+    lengths: set[int] = set()
+    for dataset in datasets:
+        alike: dict[tuple[str, ...], list[Example]] = defaultdict(list)
+        for example in dataset.examples:
+            alike[_turns(example)].append(example)
+        text = _Questions(list(alike))
+        first, length = text.phrases(ngram, anchor_words)
+        hashes.append(text.words.runs(first, length))
+        anchors.append(text.words.runs(first[length >= anchor_words], anchor_words))
+        owners.append(text.owner[first].astype(np.intp) + len(questions))
+        lengths.update(np.flatnonzero(np.bincount(length)).tolist())
+        questions += [Question(dataset, examples) for examples in alike.values()]
+    every = np.concatenate(hashes)
+    order = np.argsort(every)
+    sorted_anchors = np.sort(np.concatenate(anchors))
+    return Phrases(
+        every[order], np.concatenate(owners)[order], sorted(lengths), sorted_anchors, anchor_words
+    ), questions
+
+
+def _turns(example: Example) -> tuple[str, ...]:
+    """What the user says, the longest turn first. The system prompt is the task's wording, not the example's."""
+    if isinstance(example.input, str):
+        return (example.input,)
+    said = [turn for turn in example.input if turn["role"] == "user"] or example.input
+    return tuple(sorted(map(text_of, said), key=len, reverse=True))
+
+
+class _Questions:
+    """A dataset's distinct questions as one text, with a row to a turn and a pause between sentences."""
+
+    def __init__(self, questions: list[tuple[str, ...]]) -> None:
+        self.words = Words.of(
+            "\n".join(_SENTENCE_END.sub("\r", turn) for turns in questions for turn in turns).encode()
+        )
+        counts = np.array([len(turns) for turns in questions], np.intp)
+        edges = np.concatenate([[0], self.words.row_starts, [len(self.words)]])
+        longest = counts.cumsum() - counts
+        self.starts, self.ends = edges[longest], edges[longest + 1]
+        self.owner = np.repeat(np.repeat(np.arange(len(questions), dtype=np.int32), counts), np.diff(edges))
+
+    def phrases(self, ngram: int, template_words: int) -> tuple[Positions, Positions]:
+        """The first word and length of each phrase: a question's own n-grams or, if it has none, all of it."""
+        template = self._template(template_words)
+        grams = np.flatnonzero(self._within_turn(ngram) & ~_any_in_run(template, ngram))
+        bare = self.ends > self.starts
+        bare[self.owner[grams]] = False
+        wholes = np.stack([self.starts[bare], self.ends[bare]], axis=1)
+        spans = np.vstack([wholes, *self._without_template(wholes, template)])
+        return np.concatenate([grams, spans[:, 0]]), np.concatenate([np.full(len(grams), ngram), np.diff(spans)[:, 0]])
+
+    def _within_turn(self, length: int) -> Mask:
+        return ~_any_in_run(self.words.gaps[1:-1] > FIELD, length - 1)[: max(0, len(self.words) - length + 1)]
+
+    def _template(self, length: int) -> Mask:
+        """The words in a run that many questions share: 5% of them, but at least 3 and at most 10."""
+        many = min(10, max(3, len(self.starts) // 20))
+        runs = self.words.every_run(length)
+        first = np.flatnonzero(_among(runs, _repeated(runs, many)) & self._within_turn(length))
+        runs = runs[first]
+        _, once_each = np.unique(runs + self.owner[first].astype(np.uint64), return_index=True)
+        shared = np.zeros(len(self.words) + length - 1, np.bool_)
+        shared[first[_among(runs, _repeated(runs[once_each], many))] + length - 1] = True
+        return _any_in_run(shared, length)
+
+    def _without_template(self, wholes: Positions, template: Mask) -> Iterator[Positions]:
+        """The sentences of each question that hold its own words, since training data may lack the template."""
+        if not template.any():
+            return
+        for start, end in wholes.tolist():
+            own = np.flatnonzero(~template[start:end])
+            if 0 < len(own) < end - start:
+                pauses = np.flatnonzero(self.words.gaps[start : end + 1])
+                span = start + np.array([pauses[pauses <= own[0]][-1], pauses[pauses > own[-1]][0]])
+                if span[1] - span[0] >= LINE_WORDS:
+                    yield span
+
+
+def _any_in_run(marked: Mask, length: int) -> Mask:
+    """Whether any of the `length` places from each is marked."""
+    before = np.zeros(len(marked) + 1, np.int32)
+    np.cumsum(marked, out=before[1:])
+    return before[length:] > before[:-length]
+
+
+def _repeated(values: Hashes, times: int) -> Hashes:
+    """In order, the values that occur at least so many times."""
+    ordered = np.sort(values)
+    return np.unique(ordered[times - 1 :][ordered[times - 1 :] == ordered[: 1 - times]])

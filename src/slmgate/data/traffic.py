@@ -1,0 +1,59 @@
+"""Draws a sheet to label from a log of production traffic."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from slmgate.data.examples import input_id
+from slmgate.data.selection import draw, question_key
+from slmgate.records import OVERALL, Example, digest
+
+
+@dataclass
+class TrafficSample:
+    """Keeps each slice's examples with the highest draws, so one pass suffices and the log's order plays no part."""
+
+    per_slice: int
+    seed: int
+    read: int = 0
+    duplicates: int = 0
+    excluded: int = 0
+    _best: dict[str, list[tuple[float, str, Example]]] = field(default_factory=lambda: defaultdict(list))
+
+    def take(self, traffic: Iterable[Example], known: Iterable[Example]) -> list[Example]:
+        left_out = {digest(question_key(example)) for example in known}
+        seen: set[str] = set()
+        for example in traffic:
+            self.read += 1
+            key = digest(question_key(example))
+            if key in seen:
+                self.duplicates += 1
+            elif key in left_out:
+                self.excluded += 1
+            else:
+                self._offer(key, example)
+            seen.add(key)
+        drawn = {key: example for name in sorted(self._best) for _, key, example in sorted(self._best[name])}
+        return list(drawn.values())
+
+    def _offer(self, key: str, example: Example) -> None:
+        entry = (draw("sample", str(self.seed), key), key, example)
+        for name in example.slices or (OVERALL,):
+            best = self._best[name]
+            (heapq.heappush if len(best) < self.per_slice else heapq.heappushpop)(best, entry)
+
+
+def sheet_row(example: Example) -> dict[str, Any]:
+    """What production answered is shown beside the empty label: it is a claim, and not the truth."""
+    logged = {} if example.expected is None else {"logged_output": example.expected}
+    return {
+        "id": f"sample-{input_id(example.input)}",
+        "input": example.input,
+        "expected": None,
+        "slices": list(example.slices),
+        "source": example.source or "traffic",
+        **logged,
+        **example.extra,
+    }

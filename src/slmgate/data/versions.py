@@ -1,0 +1,148 @@
+"""How one version of a dataset follows from those before it."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from slmgate.data.chat import text_of
+from slmgate.data.hashing import content, content_hash
+from slmgate.data.registry import Notes, Registry
+from slmgate.data.selection import draw, question_key
+from slmgate.errors import DataError
+from slmgate.progress import log
+from slmgate.records import INCIDENT, Dataset, Example
+from slmgate.results.datasets import Diff, Edit, Published
+
+_LENGTH_SLICE = re.compile(r"length:\d+(-\d+|\+)")
+
+
+class Draft:
+    """The next version of a dataset. `previous` is the latest one, which is empty for a new name."""
+
+    def __init__(self, registry: Registry, name: str) -> None:
+        registry.check_name(name)
+        self.registry, self.name = registry, name
+        self.versions = registry.versions(name)
+        self.previous = registry.load(name, self.versions[-1]) if self.versions else Dataset(name, None, "", [])
+        self.notes = registry.meta(name, self.versions[-1]) if self.versions else Notes()
+
+    def publish(self, examples: list[Example], origin: dict[str, Any], **changed_notes: Any) -> Published:
+        """The same content and notes as the latest version's make no new one."""
+        notes = replace(self.notes, **{key: value for key, value in changed_notes.items() if value is not None})
+        examples = _with_incidents(examples, self.previous)
+        examples = self._with_splits(examples, notes.heldout)
+        if notes.length_buckets:
+            examples = [_with_length(example, notes.length_buckets) for example in examples]
+        dataset = Dataset(self.name, self.previous.version, content_hash(examples), examples)
+        new = dataset.sha256 != self.previous.sha256 or notes != self.notes
+        version = (self.previous.version or 0) + new
+        if new:
+            _warn_of_slips(dataset, self.previous)
+            self.registry.publish(self.name, version, examples, notes, origin)
+        diff = compare(self.previous, dataset, show_heldout=False)
+        return Published(
+            name=self.name,
+            version=version,
+            sha256=dataset.sha256,
+            n=len(examples),
+            origin=self.registry.meta(self.name, version).origin,
+            new=new,
+            path=str(self.registry.path(self.name, version)),
+            heldout=sum(example.split == "heldout" for example in examples),
+            incidents=sum(INCIDENT in example.slices for example in examples),
+            ready_task=notes.task is not None,
+            added=len(diff.added),
+            removed=len(diff.removed),
+            changed=len(diff.changed),
+        )
+
+    def _with_splits(self, examples: list[Example], heldout: float) -> list[Example]:
+        """An example keeps the split that its question, or else its id, has had. A new question draws its own."""
+        by_question, by_id = {}, {}
+        for version in self.versions:
+            dataset = self.previous if version == self.previous.version else self.registry.load(self.name, version)
+            for example in dataset.examples:
+                by_question[question_key(example)] = by_id[example.id] = example.split
+
+        def settled(example: Example) -> Example:
+            question = question_key(example)
+            drawn = INCIDENT not in example.slices and draw("heldout", question) < heldout
+            split = by_question.get(question) or by_id.get(example.id) or ("heldout" if drawn else example.split)
+            return replace(example, split=by_question.setdefault(question, split))
+
+        return [settled(example) for example in examples]
+
+
+def as_incident(example: Example) -> Example:
+    return replace(example, slices=tuple(sorted({*example.slices, INCIDENT})))
+
+
+def is_labelled(example: Example) -> bool:
+    return example.expected is not None or "check" in example.extra
+
+
+def _with_incidents(examples: list[Example], previous: Dataset) -> list[Example]:
+    """The incident slice is permanent: a file that lacks its examples does not drop them."""
+    incidents = {example.id: example for example in previous.examples if INCIDENT in example.slices}
+    kept = []
+    for example in examples:
+        incident = incidents.pop(example.id, None)
+        if incident and INCIDENT not in example.slices and question_key(incident) != question_key(example):
+            raise DataError(f"{example.id!r} is an incident of {previous.label}, with another input. Use a new id.")
+        kept.append(as_incident(example) if incident else example)
+    return [*kept, *incidents.values()]
+
+
+def _with_length(example: Example, edges: tuple[int, ...]) -> Example:
+    """Characters, since they depend on no tokenizer and on no spaces between words."""
+    length = len(example.input) if isinstance(example.input, str) else sum(len(text_of(t)) for t in example.input)
+    bucket = bisect_right(edges, length)
+    name = f"length:{(0, *edges)[bucket]}" + (f"-{edges[bucket] - 1}" if bucket < len(edges) else "+")
+    others = (other for other in example.slices if not _LENGTH_SLICE.fullmatch(other))
+    return replace(example, slices=tuple(sorted([*others, name])))
+
+
+def _warn_of_slips(dataset: Dataset, previous: Dataset) -> None:
+    before = {example.id: example.label_version for example in previous.examples}
+    examples = dataset.examples
+    _warn("Examples with neither `expected` nor `check`", (e.id for e in examples if not is_labelled(e)))
+    _warn(
+        "Corrected labels that this version undoes", (e.id for e in examples if e.label_version < before.get(e.id, 0))
+    )
+    _warn(
+        "Incidents that stay held out, so that only a suite with that split guards them",
+        (e.id for e in examples if INCIDENT in e.slices and e.split == "heldout"),
+    )
+    spellings = defaultdict(list)
+    for name in sorted({name for example in examples for name in example.slices}):
+        spellings[name.casefold().rstrip(".")].append(name)
+    _warn("Slices spelt in several ways", (" and ".join(names) for names in spellings.values() if len(names) > 1))
+
+
+def _warn(what: str, cases: Iterable[str]) -> None:
+    if found := list(cases):
+        log.warning("%s: %s (%s%s).", what, f"{len(found):,}", ", ".join(found[:3]), ", ..." if found[3:] else "")
+
+
+def compare(before: Dataset, after: Dataset, show_heldout: bool) -> Diff:
+    old, new = ({example.id: example for example in dataset.examples} for dataset in (before, after))
+    edits = (_edit(old[name], new[name], show_heldout) for name in new if name in old and old[name] != new[name])
+    return Diff(
+        before=before.label,
+        after=after.label,
+        added=[name for name in new if name not in old],
+        removed=[name for name in old if name not in new],
+        changed=[edit for edit in edits if edit.keys],
+    )
+
+
+def _edit(before: Example, after: Example, show_heldout: bool) -> Edit:
+    old, new = ({**flat.pop("extra"), **flat} for flat in (content(before), content(after)))
+    keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+    shown = show_heldout or before.split == after.split == "dev"
+    values = [{key: side.get(key) for key in keys} if shown else None for side in (old, new)]
+    return Edit(id=after.id, keys=keys, before=values[0], after=values[1])

@@ -1,0 +1,180 @@
+"""Publishes datasets and looks into them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from slmgate.config.loading import load_config
+from slmgate.data.examples import Columns, read_examples
+from slmgate.data.loading import load_dataset, load_examples, ready_task, source_rows
+from slmgate.data.public import PUBLIC_SETS, draw_public
+from slmgate.data.registry import Registry
+from slmgate.data.traffic import TrafficSample, sheet_row
+from slmgate.data.versions import Draft, compare, is_labelled
+from slmgate.errors import DataError, UsageError
+from slmgate.files.rows import Reading
+from slmgate.files.tables import write_table
+from slmgate.records import OVERALL, Dataset
+from slmgate.results.datasets import Catalog, Checked, Diff, Published, Sheet, SliceSize, Summary, Verification, Version
+from slmgate.settings import suggest
+
+PathLike = str | Path
+
+# Below the first a gate gives no verdict by default; below the second it sees only large drops.
+SIZE_MARKS = (50, 300)
+
+
+def open_registry(config: PathLike | None) -> Registry:
+    return Registry(load_config(config).root)
+
+
+def typed_dataset(reference: PathLike, root: Path) -> Dataset:
+    """A file on the command line is found from the current folder, and not from the config's."""
+    return load_dataset(str(Path(reference).absolute() if Path(reference).is_file() else reference), root)
+
+
+def data_add(
+    file: PathLike,
+    *,
+    name: str,
+    columns: Columns | None = None,
+    reading: Reading | None = None,
+    heldout: float | None = None,
+    length_buckets: Sequence[int] | None = None,
+    append: bool = False,
+    config: PathLike | None = None,
+) -> Published:
+    """Publishes a file's examples as the next version. `heldout` and `length_buckets` default to the last one's."""
+    if heldout is not None and not 0 <= heldout <= 1:
+        raise UsageError(f"The held-out share is a fraction from 0 to 1, such as 0.2, not {heldout}.")
+    if length_buckets and min(length_buckets) < 1:
+        raise UsageError("The edges of length buckets are numbers of characters, from 1.")
+    draft = Draft(open_registry(config), name)
+    examples = load_examples(Path(file), columns or Columns(), reading or Reading())
+    if append:
+        merged = {example.id: example for example in draft.previous.examples}
+        for example in examples:
+            old = merged.setdefault(example.id, example)
+            if (old.input, old.expected) != (example.input, example.expected):
+                fix = "Give it a new id, or correct its label with `slmgate data relabel`."
+                raise DataError(f"{file}: {draft.previous.label} already has another example {example.id!r}. {fix}")
+        examples = list(merged.values())
+    edges = None if length_buckets is None else tuple(sorted(set(length_buckets)))
+    return draft.publish(examples, {"command": "add", "file": Path(file).name}, heldout=heldout, length_buckets=edges)
+
+
+def data_fetch(
+    public_set: str,
+    *,
+    n: int = 500,
+    seed: int = 0,
+    copy: PathLike | None = None,
+    name: str | None = None,
+    revision: str | None = None,
+    config: PathLike | None = None,
+) -> Published:
+    """Freezes a seeded sample of a public test set, from the Hub or from a local `copy`."""
+    if public_set not in PUBLIC_SETS:
+        raise UsageError(f"Unknown public set {public_set!r}. {suggest(public_set, PUBLIC_SETS)}")
+    if copy and revision:
+        raise UsageError("--revision names a commit on the Hub, so it does not go with --from.")
+    draft = Draft(open_registry(config), name or public_set)
+    examples, origin = draw_public(public_set, n, seed, Path(copy) if copy else None, revision)
+    return draft.publish(examples, origin, heldout=0.0, task=PUBLIC_SETS[public_set].task)
+
+
+def data_sample(
+    log: PathLike,
+    *,
+    output: PathLike,
+    per_slice: int = 50,
+    seed: int = 0,
+    exclude: Sequence[PathLike] = (),
+    columns: Columns | None = None,
+    reading: Reading | None = None,
+    config: PathLike | None = None,
+) -> Sheet:
+    """Draws distinct inputs from a traffic log, so many for each slice, as a sheet to label."""
+    if Path(output).exists():
+        raise UsageError(f"{output} exists, and may hold labels. Delete it, or name another file.")
+    if per_slice < 1:
+        raise UsageError("A sample needs at least 1 example for each slice.")
+    root = load_config(config).root
+    known = [example for reference in exclude for example in typed_dataset(reference, root).examples]
+    rows = read_examples(Path(log), source_rows(Path(log), reading or Reading()), columns or Columns(), traffic=True)
+    sample = TrafficSample(per_slice, seed)
+    examples = sample.take((example for _, example in rows), known)
+    if not examples:
+        raise DataError(f"{log} holds no {'new ' if sample.excluded else ''}input. Name its column with --input.")
+    write_table(output, map(sheet_row, examples))
+    slices = Counter(name for example in examples for name in example.slices)
+    return Sheet(
+        path=str(output),
+        n=len(examples),
+        read=sample.read,
+        duplicates=sample.duplicates,
+        excluded=sample.excluded,
+        slices=dict(sorted(slices.items())),
+    )
+
+
+def data_list(*, config: PathLike | None = None) -> Catalog:
+    """Every released version, as recorded. `data_verify` checks the content."""
+    registry = open_registry(config)
+    metas = [(name, v, registry.meta(name, v)) for name in registry.names() for v in registry.versions(name)]
+    return Catalog(
+        datasets=[Version(name=name, version=v, sha256=m.sha256, n=m.n, origin=m.origin) for name, v, m in metas]
+    )
+
+
+def data_show(reference: PathLike, *, config: PathLike | None = None) -> Summary:
+    """The size of each slice of a dataset or a file."""
+    root = load_config(config).root
+    dataset = typed_dataset(reference, root)
+    sizes = Counter((name, example.split) for example in dataset.examples for name in (OVERALL, *example.slices))
+    names = sorted({name for name, _ in sizes}, key=lambda name: (name != OVERALL, name))
+    registry = Registry(root)
+    released = registry.find(dataset.label) if dataset.version else None
+    return Summary(
+        name=dataset.name,
+        version=dataset.version,
+        sha256=dataset.sha256,
+        n=len(dataset.examples),
+        origin=registry.meta(*released).origin if released else {},
+        unlabelled=sum(not is_labelled(example) for example in dataset.examples),
+        slices=[_slice_size(name, sizes[name, "dev"], sizes[name, "heldout"]) for name in names],
+        task=ready_task(str(reference), root),
+    )
+
+
+def _slice_size(name: str, dev: int, heldout: int) -> SliceSize:
+    under, dev_under = (next((mark for mark in SIZE_MARKS if n < mark), None) for n in (dev + heldout, dev))
+    return SliceSize(slice=name, n=dev + heldout, dev=dev, heldout=heldout, under=under, dev_under=dev_under)
+
+
+def data_diff(
+    before: PathLike, after: PathLike | None = None, *, show_heldout: bool = False, config: PathLike | None = None
+) -> Diff:
+    """What changed from one dataset or file to another. Given one version, from the version before it."""
+    root = load_config(config).root
+    if after is None:
+        name, version = Registry(root).resolve(str(before))
+        if version == 1:
+            raise UsageError(f"{name}@1 has no version before it. Name two datasets or files.")
+        before, after = f"{name}@{version - 1}", f"{name}@{version}"
+    return compare(typed_dataset(before, root), typed_dataset(after, root), show_heldout)
+
+
+def data_verify(*references: str, config: PathLike | None = None) -> Verification:
+    """Checks released versions against their hashes: those named, or all."""
+    registry = open_registry(config)
+    checked = []
+    for reference in references or registry.names():
+        name, named = registry.resolve(reference)
+        for version in [named] if "@" in reference else registry.versions(name):
+            try:
+                registry.load(name, version)
+                checked.append(Checked(name=name, version=version, problem=None))
+            except DataError as error:
+                checked.append(Checked(name=name, version=version, problem=str(error)))
+    return Verification(ok=not any(entry.problem for entry in checked), datasets=checked)

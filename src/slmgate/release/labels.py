@@ -1,0 +1,141 @@
+"""Corrects a dataset's labels, and adds to its incidents."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from slmgate.data.examples import Columns, read_examples, spelled
+from slmgate.data.loading import load_examples
+from slmgate.data.versions import Draft, as_incident, is_labelled
+from slmgate.errors import DataError, UsageError
+from slmgate.files.rows import Reading, SourceRow, column_name, read_rows, row_error
+from slmgate.records import Example, digest
+from slmgate.release.datasets import PathLike, open_registry
+from slmgate.results.datasets import Published
+from slmgate.results.decision import Change, Decision
+from slmgate.settings import suggest
+
+
+def data_relabel(
+    file: PathLike,
+    *,
+    name: str,
+    columns: Columns | None = None,
+    reading: Reading | None = None,
+    config: PathLike | None = None,
+) -> Published:
+    """Publishes corrections: rows of an `id` and its new `expected` or `check`. A row with neither changes nothing."""
+    path, draft = Path(file), _draft_of_existing(name, config)
+    columns = replace(columns or Columns(), input=None, id=(columns and columns.id) or "id")
+    examples = {example.id: example for example in draft.previous.examples}
+    rows = (_with_any_input(path, row, columns) for row in read_rows(path, reading or Reading()))
+    corrections = [(line, example) for line, example in read_examples(path, rows, columns) if is_labelled(example)]
+    if not corrections:
+        raise DataError(f"{path} holds no correction. Each row needs an `id`, and an `expected` or a `check`.")
+    for line, correction in corrections:
+        if correction.id not in examples:
+            raise row_error(path, line, f"{draft.previous.label} has no example {correction.id!r}.")
+        examples[correction.id] = _corrected(examples[correction.id], correction)
+    return draft.publish(list(examples.values()), {"command": "relabel", "file": path.name})
+
+
+def _with_any_input(path: Path, row: SourceRow, columns: Columns) -> SourceRow:
+    """A correction needs no input, but is otherwise read as an example is."""
+    if {column_name(key): value for key, value in row.values.items()}.get(column_name(columns.id or "")) in (None, ""):
+        raise row_error(path, row.line, f"the row has no {columns.id!r}, which says what it corrects.")
+    return replace(row, values={**row.values, "input": "-"})
+
+
+def _corrected(old: Example, correction: Example) -> Example:
+    expected = [] if correction.expected == "[]" and "tools" in old.extra else correction.expected
+    if expected is None or (old.expected is not None and spelled(expected) == spelled(old.expected)):
+        expected = old.expected
+    check = {"check": correction.extra["check"]} if "check" in correction.extra else {}
+    new = replace(old, expected=expected, extra=old.extra | check)
+    return old if digest(new) == digest(old) else replace(new, label_version=old.label_version + 1)
+
+
+def data_incident(
+    file: PathLike,
+    *,
+    name: str,
+    task: str | None = None,
+    columns: Columns | None = None,
+    reading: Reading | None = None,
+    config: PathLike | None = None,
+) -> Published:
+    """Adds failing inputs, or the examples that got worse in a gate's decision, to the permanent incident slice."""
+    path, draft = Path(file), _draft_of_existing(name, config)
+    examples = {example.id: example for example in draft.previous.examples}
+    first = next(read_rows(path, reading or Reading()), None)
+    if first and {"decision", "changed"} <= first.values.keys():
+        incidents = [_from_change(path, change, examples) for change in _losses(path, first.values, draft, task)]
+    elif task:
+        raise UsageError(f"--task chooses within a gate's decision, which {path} is not.")
+    else:
+        incidents = load_examples(path, columns or Columns(), reading or Reading())
+    for incident in _settled(path, incidents, draft):
+        examples[incident.id] = as_incident(incident)
+    return draft.publish(list(examples.values()), {"command": "incident", "file": path.name})
+
+
+def _losses(path: Path, values: dict[str, Any], draft: Draft, task: str | None) -> list[Change]:
+    """Those of the task that is named, or else of the tasks that ran on this dataset, or else of the only task."""
+    try:
+        decision = msgspec.convert(values, Decision)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{path} is not a decision as `slmgate gate --json` prints it: {error}.") from None
+    losses = [change for change in decision.changed if change.worse]
+    tasks = {row.task for row in decision.rows} | {change.task for change in losses}
+    if task and task not in tasks:
+        raise UsageError(f"{path} has no task {task!r}. {suggest(task, tasks)}")
+    hashes = {draft.registry.meta(draft.name, version).sha256 for version in draft.versions}
+    own = {name for name, manifest in decision.candidate.manifests.items() if manifest.dataset_sha256 in hashes}
+    if not task and not own and len(tasks) > 1:
+        raise UsageError(f"No task of {path} ran on {draft.name}. Name one with --task: {', '.join(sorted(tasks))}.")
+    chosen = [change for change in losses if change.task in ({task} if task else own or tasks)]
+    if not chosen:
+        raise DataError(
+            f"{path} shows no example that got worse in {', '.join(sorted({task} if task else own or tasks))}."
+        )
+    return chosen
+
+
+def _from_change(path: Path, change: Change, examples: dict[str, Example]) -> Example:
+    """The dataset's own example where it has it, since a label may have been corrected after the gate."""
+    known = examples.get(change.id)
+    if known and (not change.input or change.input == known.input):
+        return known
+    if not change.input:
+        raise DataError(f"{path}: the example {change.id!r} is not in the dataset, and the decision lacks its input.")
+    return Example(change.id, change.input, change.expected, tuple(sorted(change.slices)))
+
+
+def _settled(path: Path, incidents: list[Example], draft: Draft) -> Iterator[Example]:
+    """Each incident as the example that the dataset already has for it, or as a new one with a label."""
+    dataset = draft.previous
+    by_id = {example.id: example for example in dataset.examples}
+    by_input = {digest(example.input): example for example in dataset.examples}
+    needs_label = all(map(is_labelled, dataset.examples))
+    for incident in incidents:
+        known = by_id.get(incident.id) or by_input.get(digest(incident.input))
+        if known and known.input != incident.input:
+            raise DataError(f"{path}: the id {incident.id!r} belongs to another input in {dataset.label}.")
+        if known and (known.id == incident.id or all(known.extra.get(k, v) == v for k, v in incident.extra.items())):
+            if _corrected(known, incident) is not known:
+                fix = "Correct it with `slmgate data relabel` first."
+                raise DataError(f"{path}: {dataset.label} has this input as {known.id!r}, with another label. {fix}")
+            yield known
+        elif needs_label and not is_labelled(incident):
+            raise DataError(f"{path}: the incident {incident.id!r} needs its right answer, as `expected` or `check`.")
+        else:
+            yield incident
+
+
+def _draft_of_existing(name: str, config: PathLike | None) -> Draft:
+    registry = open_registry(config)
+    registry.resolve(name)
+    return Draft(registry, name)

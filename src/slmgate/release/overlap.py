@@ -1,0 +1,80 @@
+"""Checks training files for evaluation examples."""
+
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+
+from slmgate.config.loading import load_config
+from slmgate.config.spec import Config
+from slmgate.data.cleaning import check_cleanable, write_cleaned
+from slmgate.data.loading import load_dataset
+from slmgate.data.overlap import find_overlap
+from slmgate.data.phrases import NGRAM
+from slmgate.data.registry import Registry
+from slmgate.data.training import training_files
+from slmgate.errors import UsageError
+from slmgate.records import Dataset
+from slmgate.release.datasets import PathLike, typed_dataset
+from slmgate.results.overlap import CheckedSet, Cleaned, OverlapReport
+
+
+def overlap(
+    *training: PathLike,
+    against: Sequence[PathLike] = (),
+    ngram: int = NGRAM,
+    clean: PathLike | None = None,
+    show_heldout: bool = False,
+    executor: Executor | None = None,
+    config: PathLike | None = None,
+) -> OverlapReport:
+    """Finds the examples of the datasets, tasks or files in `against`, or of every evaluation set, in `training`.
+
+    `clean` names a copy of the one training file, to be written without the rows that match.
+    """
+    files = training_files(map(Path, training))
+    if not files or (clean and len(files) > 1):
+        raise UsageError("--clean takes exactly one training file." if files else "Name a training file.")
+    if clean:
+        check_cleanable(files[0], Path(clean))
+    datasets = _evaluation_sets(load_config(config), against)
+    dropped: set[int] = set()
+    flagged = find_overlap(
+        files,
+        datasets,
+        ngram=ngram,
+        show_heldout=show_heldout,
+        executor=executor,
+        matched_rows=dropped if clean else None,
+    )
+    if clean:
+        write_cleaned(files[0], Path(clean), dropped)
+    counts = Counter(match.dataset for match in flagged)
+    return OverlapReport(
+        ngram=ngram,
+        training=list(map(str, files)),
+        datasets=[CheckedSet(dataset=d.label, n=len(d.examples), flagged=counts[d.label]) for d in datasets],
+        flagged=flagged,
+        cleaned=Cleaned(file=str(clean), removed=len(dropped)) if clean else None,
+    )
+
+
+def _evaluation_sets(config: Config, against: Sequence[PathLike]) -> list[Dataset]:
+    tasks = {name: task.data for name, task in config.tasks.items()}
+    if against:
+        found = [
+            load_dataset(tasks[name], config.root) if name in tasks else typed_dataset(name, config.root)
+            for name in map(str, against)
+        ]
+    else:
+        references = dict.fromkeys([*tasks.values(), *Registry(config.root).names()])
+        found = [load_dataset(reference, config.root) for reference in references]
+    if not found:
+        raise UsageError("There is no task and no released dataset to check. Name a file with --against.")
+    distinct: dict[str, Dataset] = {}
+    for dataset in {dataset.sha256: dataset for dataset in found}.values():
+        # Two files can share a name, as a/test.csv and b/test.csv do.
+        name = f"{dataset.name} ({dataset.sha256[:8]})" if dataset.label in distinct else dataset.name
+        renamed = Dataset(name, dataset.version, dataset.sha256, dataset.examples)
+        distinct[renamed.label] = renamed
+    return list(distinct.values())

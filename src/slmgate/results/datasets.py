@@ -1,0 +1,92 @@
+"""What the dataset commands return."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Version(Struct, frozen=True, kw_only=True):
+    """A released dataset, or with no `version` a plain file. `origin` says where its examples came from."""
+
+    name: str
+    version: int | None
+    sha256: str
+    n: int
+    origin: dict[str, Any] = {}
+
+    @property
+    def label(self) -> str:
+        return self.name if self.version is None else f"{self.name}@{self.version}"
+
+
+class Published(Version, frozen=True, kw_only=True):
+    """Not `new` where the latest version already had this content. The last three count against the one before."""
+
+    new: bool
+    path: str
+    heldout: int
+    incidents: int
+    ready_task: bool
+    added: int
+    removed: int
+    changed: int
+
+
+class Catalog(Struct, frozen=True, kw_only=True):
+    datasets: list[Version]
+
+
+class SliceSize(Struct, frozen=True, kw_only=True):
+    """`under` is 50 or 300 for a slice of fewer examples, and `dev_under` the same for its dev split alone."""
+
+    slice: str
+    n: int
+    dev: int
+    heldout: int
+    under: int | None
+    dev_under: int | None
+
+
+class Summary(Version, frozen=True, kw_only=True):
+    unlabelled: int
+    slices: list[SliceSize]
+    task: dict[str, Any] | None = None
+
+
+class Edit(Struct, frozen=True, kw_only=True):
+    """The keys in which an example changed. A held-out one has no values unless they were asked for."""
+
+    id: str
+    keys: list[str]
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+
+
+class Diff(Struct, frozen=True, kw_only=True):
+    before: str
+    after: str
+    added: list[str]
+    removed: list[str]
+    changed: list[Edit]
+
+
+class Checked(Struct, frozen=True, kw_only=True):
+    name: str
+    version: int
+    problem: str | None
+
+
+class Verification(Struct, frozen=True, kw_only=True):
+    ok: bool
+    datasets: list[Checked]
+
+
+class Sheet(Struct, frozen=True, kw_only=True):
+    """A sample to label. `read` counts the log's inputs, and `slices` how many of each slice were drawn."""
+
+    path: str
+    n: int
+    read: int
+    duplicates: int
+    excluded: int
+    slices: dict[str, int]
