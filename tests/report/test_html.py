@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from playwright.sync_api import expect
+from support.decisions import HOSTILE, saying, tickets
 
 from slmgate.report import wording
 from slmgate.report.examples import mark_differences
 from slmgate.report.html import render_html
-from support.decisions import HOSTILE, saying, tickets
 
 
 @pytest.fixture(scope="module")

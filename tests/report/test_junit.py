@@ -1,12 +1,12 @@
 from xml.etree import ElementTree
 
 import pytest
+from support.decisions import HOSTILE, saying, tickets
 
 from slmgate.gating.decide import with_reasons
 from slmgate.report import wording
 from slmgate.report.junit import render_junit
 from slmgate.results.decision import Reason
-from support.decisions import HOSTILE, saying, tickets
 
 
 def parsed(decision, **options):

@@ -1,9 +1,9 @@
 import pytest
 from markdown_it import MarkdownIt
+from support.decisions import HOSTILE, saying, tickets
 
 from slmgate.report import wording
 from slmgate.report.markdown import render_markdown
-from support.decisions import HOSTILE, saying, tickets
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

@@ -4,11 +4,11 @@ import subprocess
 import sys
 
 import pytest
+from support.decisions import tickets
 
 from slmgate.report.html import render_html
 from slmgate.report.junit import render_junit
 from slmgate.report.markdown import render_markdown
-from support.decisions import tickets
 
 COMPARE = ("compare", "old.jsonl", "new.jsonl")
 

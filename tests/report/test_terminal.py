@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
+from support.decisions import HOSTILE, saying, tickets
 
 from slmgate.report import terminal, wording
-from support.decisions import HOSTILE, saying, tickets
 
 
 @pytest.fixture

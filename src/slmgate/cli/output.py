@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import typer
 
@@ -40,7 +40,7 @@ def emit(result: T, as_json: bool, show: Callable[[T], None]) -> None:
             show(result)
 
 
-def lazily(module: str, function: str) -> Callable[..., None]:
+def lazily(module: str, function: str) -> Callable[..., Any]:
     """A view in `slmgate.report` that is imported only if it is called, which it is not under --json."""
     return lambda *results: getattr(importlib.import_module(f"slmgate.report.{module}"), function)(*results)
 
@@ -56,12 +56,17 @@ def deliver(decision: "Decision", reports: Reports) -> NoReturn:
     """
     from slmgate.cli.messages import say
 
-    emit(decision, reports.json, _show)
+    emit(decision, reports.json, lazily("terminal", "show_decision"))
     status = exit_status(decision, reports.fail_on)
-    for path, render in ((reports.html, _html), (reports.markdown, _markdown), (reports.junit, _junit)):
+    files = (
+        (reports.html, lazily("html", "render_html"), ()),
+        (reports.markdown, lazily("markdown", "render_markdown"), ()),
+        (reports.junit, lazily("junit", "render_junit"), (reports.fail_on is FailOn.warn,)),
+    )
+    for path, render, options in files:
         try:
             if path:
-                write_report(path, render(decision, reports))
+                write_report(path, render(decision, *options))
         except UsageError as error:
             say(f"error: {error}")
             status = status or error.exit_status
@@ -78,27 +83,3 @@ def write_report(path: Path, text: str) -> None:
     except OSError as error:
         raise UsageError(f"{path}: the report cannot be written: {error.strerror}.") from None
     log.info("Wrote %s", path)
-
-
-def _show(decision: "Decision") -> None:
-    from slmgate.report.terminal import show_decision
-
-    show_decision(decision)
-
-
-def _html(decision: "Decision", _: Reports) -> str:
-    from slmgate.report.html import render_html
-
-    return render_html(decision)
-
-
-def _markdown(decision: "Decision", _: Reports) -> str:
-    from slmgate.report.markdown import render_markdown
-
-    return render_markdown(decision)
-
-
-def _junit(decision: "Decision", reports: Reports) -> str:
-    from slmgate.report.junit import render_junit
-
-    return render_junit(decision, fail_on_warn=reports.fail_on is FailOn.warn)

@@ -11,11 +11,10 @@ import msgspec
 from markupsafe import Markup
 
 from slmgate.records import OVERALL, SCORE
-from slmgate.report import selection, wording
+from slmgate.report import rates, selection, wording
 from slmgate.report.examples import pack_examples
 from slmgate.report.selection import Axis
 from slmgate.results.decision import Decision, Row
-from slmgate.results.device import Agreement
 from slmgate.results.sweep import Sweep
 
 _MOST_ROWS = 1000
@@ -52,7 +51,7 @@ def render_html(decision: Decision) -> str:
         rows={selection.key(row): row for row in decision.rows},
         rows_left_out=len(selection.main_rows(decision)) - len(shown),
         deck=pack_examples(decision),
-        agreement=_agreement_rates(decision.agreement or []),
+        agreement=rates.agreement_rates(decision.agreement or [])[:_MOST_ROWS],
     )
 
 
@@ -63,15 +62,6 @@ def render_sweep_html(sweep: Sweep) -> str:
             if selection.leads(row) and row.lo is not None and rung.resources.file_bytes:
                 curves[row.task].append(SweepPoint(rung.quantization, rung.resources.file_bytes / 1e6, row))
     return _render("sweep.html", sweep=sweep, curves=curves)
-
-
-def _agreement_rates(agreement: list[Agreement]) -> list[tuple[str, float, float, float, str]]:
-    """Overall rates first, then the slices that agree least."""
-    ordered = sorted(agreement, key=lambda one: (one.slice != OVERALL, one.field is not None, one.rate))
-    return [
-        (" · ".join(filter(None, [one.task, one.slice, one.field])), one.rate, one.lo, one.hi, f"n = {one.n:,}")
-        for one in ordered[:_MOST_ROWS]
-    ]
 
 
 def _task_view(rows: list[Row], shown: set[Row]) -> TaskView:
@@ -97,7 +87,7 @@ def _render(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"wording": wording, "selection": selection, "Axis": Axis}
+    environment.globals |= {"wording": wording, "selection": selection, "rates": rates, "Axis": Axis}
     environment.filters["pretty"] = lambda value: msgspec.json.format(msgspec.json.encode(value)).decode()
     script = _asset("examples.js")
     page = environment.get_template(template).render(

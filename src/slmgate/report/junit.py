@@ -10,7 +10,7 @@ from slmgate.results.decision import Decision, Reason, Row
 _WHOLE_GATE = "gate"
 
 
-def render_junit(decision: Decision, *, fail_on_warn: bool = False) -> str:
+def render_junit(decision: Decision, fail_on_warn: bool = False) -> str:
     """What blocks is a failure, and what is inconclusive an error."""
     tags = {"block": "failure", "inconclusive": "error"} | ({"warn": "failure"} if fail_on_warn else {})
     reasons = defaultdict(list)

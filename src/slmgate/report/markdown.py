@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from slmgate.report import selection, wording
+from slmgate.report import rates, selection, wording
 from slmgate.results.decision import Decision, Row
 
 # A comment on GitHub holds 65,536 characters.
@@ -49,6 +49,10 @@ def _table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if lines[2:] else ""
 
 
+def _listed(lines: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"- {label}: {_prose(text)}" for label, text in lines)
+
+
 def _folded(summary: str, *blocks: str) -> str:
     body = "\n\n".join(filter(None, blocks))
     return body and f"<details>\n<summary>{summary}</summary>\n\n{body}\n\n</details>"
@@ -67,7 +71,12 @@ def _blocks(decision: Decision, limit: int) -> Iterator[str]:
     yield from _slices(decision, limit)
     if explanations := decision.explanations[: limit // 4]:
         yield "### What the losses have in common"
-        yield "\n".join(f"- {_code(e.task)}: {_prose(e.message)}" for e in explanations)
+        yield _listed((_code(e.task), e.message) for e in explanations)
+    yield from _device(decision, limit // 4)
+    for calibration in decision.calibrations[: limit // 4]:
+        yield f"### {_prose(rates.calibration_title(calibration))}"
+        yield _prose(rates.calibration_standing(calibration))
+        yield _rates(rates.calibration_rates(calibration))
     yield _differences(decision, limit // 2)
     yield _changes(decision, limit // 4)
 
@@ -102,6 +111,23 @@ def _row(row: Row) -> list[str]:
         _escaped(wording.p_value(row.mcnemar_p)),
         f"**{verdict}**" if row.verdict == "regressed" else verdict,
     ]
+
+
+def _rates(figures: list[rates.Labelled]) -> str:
+    rows = ([_prose(one.name), wording.percent(one.rate), one.interval, one.note] for one in figures)
+    return _table(["", "%:", "95% interval:", ""], rows)
+
+
+def _device(decision: Decision, limit: int) -> Iterator[str]:
+    if decision.agreement:
+        yield "### Agreement with the reference"
+        yield _rates(rates.agreement_rates(decision.agreement)[:limit])
+        yield _more(len(decision.agreement), limit, "row")
+    if floor := decision.noise_floor:
+        yield f"The runtime agrees with itself on {wording.percent(floor.rate)}% of {wording.count(floor.n, 'output')}."
+    if decision.resources:
+        yield "### Speed and memory"
+        yield _listed(resource_lines(decision.resources))
 
 
 def _differences(decision: Decision, limit: int) -> str:
