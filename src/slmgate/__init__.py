@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from slmgate.release.labels import data_incident as data_incident
     from slmgate.release.labels import data_relabel as data_relabel
     from slmgate.release.overlap import overlap as overlap
+    from slmgate.release.judge import judge_calibrate as judge_calibrate
+    from slmgate.release.judge import judge_sheet as judge_sheet
     from slmgate.release.plan import plan as plan
     from slmgate.release.promote import promote as promote
     from slmgate.release.run import run as run
@@ -42,6 +44,8 @@ _VERBS = {
     "overlap": "overlap",
     "compare": "compare",
     "gate": "gate",
+    "judge_calibrate": "judge",
+    "judge_sheet": "judge",
     "plan": "plan",
     "promote": "promote",
     "demo": "start",

@@ -1,5 +1,66 @@
-"""Commands."""
+"""Commands for judges."""
+
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from slmgate.cli.options import ConfigFile, Json, Work, grouped
+
 commands = typer.Typer()
+judge_commands = typer.Typer(help="Check a model judge against people's labels.", no_args_is_help=True)
+commands.add_typer(judge_commands, name="judge")
+
+
+@judge_commands.command()
+def calibrate(
+    file: Annotated[Path, typer.Argument(help="Rows of {id, human, judge, judge_swapped}, or a labelled sheet.")],
+    judge: Annotated[str | None, typer.Option(metavar="NAME", help="Run this judge, and keep its calibration.")] = None,
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="The judge's task, if NAME fits several.")] = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, help="Requests in flight at once.")] = None,
+    allow_unpinned: Annotated[bool, typer.Option("--allow-unpinned", help="Accept unknown weights.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Reuse the replies of a judge that is not verified.")
+    ] = False,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Measure how well a judge agrees with people."""
+    from slmgate.cli.output import emit
+    from slmgate.release.judge import judge_calibrate
+
+    calibration = judge_calibrate(
+        file, judge, task=task, concurrency=concurrency, allow_unpinned=allow_unpinned, resume=resume, config=config
+    )
+
+    def show(_: object) -> None:
+        from slmgate.report.judging import show_calibration
+
+        show_calibration(calibration)
+
+    emit(calibration, json, show)
+
+
+@judge_commands.command()
+@grouped
+def sheet(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Models or run ids whose answers to label.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A new .csv or .jsonl file.")],
+    work: Work,
+    pairwise: Annotated[
+        bool, typer.Option("--pairwise", help="Pairs of answers. [default: as the task's judge]")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Write blind outputs for people to label."""
+    from slmgate.cli.output import emit
+    from slmgate.release.judge import judge_sheet
+
+    written = judge_sheet(*models, output=output, pairwise=pairwise, **work.options)
+
+    def show(_: object) -> None:
+        from slmgate.report.judging import show_sheet
+
+        show_sheet(written)
+
+    emit(written, json, show)

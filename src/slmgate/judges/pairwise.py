@@ -9,10 +9,9 @@ from slmgate.data.selection import draw
 from slmgate.records import SCORE, Example, Outcome, Run, Score
 from slmgate.runs.model import Model
 from slmgate.scorers.base import Unscored
-from slmgate.scorers.judge import FIRST, SECOND, TIE, Judge, judged_text
+from slmgate.scorers.judge import FIRST, SECOND, TIE, Judge, Verdict, judged_text
 from slmgate.scorers.text import answer_of
 
-Verdict = str | Unscored
 Contest = tuple[Example, str, str]
 
 SWAPPED = {FIRST: SECOND, SECOND: FIRST, TIE: TIE}

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from slmgate.scorers.base import Answer
-from slmgate.scorers.json_text import JSON_START, NoJsonError, closing, parse_json
+from slmgate.scorers.json_text import JSON_START, NoJsonError, closing, json_end, parse_json
 from slmgate.scorers.text import shown
 
 Tools = Mapping[str, dict[str, Any]]
@@ -21,6 +21,7 @@ _CONSTANTS = {"true": True, "false": False, "null": None}
 _OPENING_TAG = re.compile(
     r"<(?:tool_calls?|function_?calls?|toolcall|TOOLCALL)>|<\|(?:tool_call|tool_call_start|python_tag)\|>|\[TOOL_CALLS\]"
 )
+_CLOSING_TAG = re.compile(r"</(?:tool_?calls?|function_?calls?|TOOLCALL)>|<\|tool_call_end\|>")
 _START = re.compile(
     r"(?P<named><function=(?P<tagged>[\w.-]{1,200})>|(?<![\w.-])(?P<marked>[\w.-]++)\[ARGS\])\s*+"
     rf"|(?P<json>{JSON_START})"
@@ -29,9 +30,7 @@ _START = re.compile(
 _PARAMETER = re.compile(r"<parameter=([\w.-]++)>((?:(?!</?parameter).)*+)</parameter>\s*+", re.S)
 _KEYWORD = re.compile(r"\(\s*+\w++\s*+=(?!=)")
 _OWN_LINE = re.compile(r"(?:^|\n|\[|\),|\);|```\w*|print\()\s*$")
-_CALL_LIKE = re.compile(
-    r"""["']?\b(?:arguments|parameters|tool_calls?|function_call)["']?\s*:|^[\[\s{]*+["']na?m?e?["']?:?\s*(?:"[\w.]*)?$"""
-)
+_CALL_LIKE = re.compile(r"""\b(?:name|arguments|parameters|tool_calls?|function(?:_call)?)["']?\s*+:""")
 
 
 class Call(NamedTuple):
@@ -50,7 +49,7 @@ def read_calls(answer: Answer, tools: Tools) -> list[Call]:
     before, *tagged = _OPENING_TAG.split(answer.text)
     calls = [] if tagged else list(_scan(before, tools, announced=False))
     for part in tagged:
-        found = list(_scan(part, tools, announced=True))
+        found = list(_scan(_CLOSING_TAG.split(part)[0], tools, announced=True))
         if not found and not re.match(r"\s*\[\s*\]", part):
             raise MalformedCallError(f"the tag holds no call: {shown(part.strip())}")
         calls += found
@@ -67,8 +66,9 @@ def _scan(text: str, tools: Tools, *, announced: bool) -> Iterator[Call]:
             arguments, position = _named_arguments(text, start.end(), tools.get(name, {}))
             yield _call({"name": name, "arguments": arguments})
         elif start["json"]:
-            position = closing(text, start.start())
-            yield from _json_calls(text[start.start() : position], tools, announced)
+            position = json_end(text, start.start())
+            opens_the_answer = start.start() == 0 and "{" in start["json"]
+            yield from _json_calls(text[start.start() : position], tools, announced or opens_the_answer)
         elif _is_python_call(text, start, tools, announced):
             position = closing(text, start.end() - 1, python=True)
             try:
@@ -130,7 +130,7 @@ def _call(written: dict[str, Any]) -> Call:
 def _named_arguments(text: str, position: int, schema: dict[str, Any]) -> tuple[Any, int]:
     """After a name: JSON, or `<parameter=KEY>` tags whose text the schema gives a type."""
     if text.startswith("{", position):
-        end = closing(text, position)
+        end = json_end(text, position)
         return text[position:end], end
     arguments: dict[str, Any] = {}
     while parameter := _PARAMETER.match(text, position):

@@ -1,4 +1,4 @@
-"""The process that runs one tool call: an order on standard input, a result on standard output. It imports no slmgate."""
+"""Runs one tool call: an order on standard input, a result on standard output. It imports no slmgate."""
 
 import dataclasses
 import json

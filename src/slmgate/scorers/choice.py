@@ -10,10 +10,11 @@ from msgspec import Meta
 from slmgate.records import Example, Score
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, expected_of
 from slmgate.scorers.statements import REACH, Statement, decisive, statements
-from slmgate.scorers.text import CORRECTION, as_text, shown, turns
+from slmgate.scorers.text import as_text, shown, turns
 
 Letters = frozenset[str]
 
+_EMPHASISED = re.compile(r"(?<!\w)[*_`$]{1,3}([A-Za-z\d])[*_`$]{1,3}(?!\w)")
 _DECORATION = re.compile(r"\\(?:text|math)\w*|\\[()\[\]]|[*_`$]")
 _LETTER = re.compile(r"(?<![A-Za-z\dÀ-ɏ°'’&-])(?<![A-Za-z\d]\.)[A-Za-z\d](?![A-Za-z\dÀ-ɏ+#&]|['’-][A-Za-z]|\.\w)")
 _LEAD_IN = re.compile(
@@ -35,16 +36,18 @@ _RULED_OUT_BEFORE = re.compile(
     r"(?:\bnot|n['’]t|\bnor|\bneither|\bunlike|\bthan|\bout)(?: be)?(?: option| choice)? \(?$", re.I
 )
 _RULED_OUT_AFTER = re.compile(
-    r"\)?(?:(?:,| and|, and) \(?\w\)?){0,9} (?:(?:is|are) (?:not|wrong|incorrect|false)|(?:is|are|does|can)n?['’]t|cannot|does not)"
+    r"\)?(?:(?:,| and|, and) \(?\w\)?){0,9} "
+    r"(?:(?:is|are) (?:not|wrong|incorrect|false)|(?:is|are|does|can)n?['’]t|cannot|does not)"
 )
 _ENDORSED_BEFORE = re.compile(
-    r"\b(?:(?:correct|right|best) (?:option|choice|one)(?: is)?:?|I(?: would| will|['’]d|['’]ll)? (?:choose|pick|select|go with))"
+    r"\b(?:(?:correct|right|best) (?:option|choice|one)(?: is)?:?"
+    r"|I(?: would| will|['’]d|['’]ll)? (?:choose|pick|select|go with))"
     r" (?:option )?\(?$",
     re.I,
 )
 _ENDORSED_AFTER = re.compile(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
 _LABEL_AFTER = re.compile(r"[.):\]]| ?(?:\n|$|[-–—,(])")
-_NEXT_LABEL = re.compile(r"[^\n]*?(?:\n\s*| )\(?([A-Z\d])[.)] ")
+_NEXT_LABEL = re.compile(r"[.):] [^\n]*?(?:\n\s*| )\(?([A-Z\d])[.):] ")
 
 
 class ChoiceSettings(ScorerSettings, frozen=True, kw_only=True):
@@ -65,9 +68,7 @@ class Choice(Scorer):
 
     def score(self, example: Example, answer: Answer) -> Score:
         gold = self._gold(example)
-        text = _DECORATION.sub(" ", unicodedata.normalize("NFKC", answer.text))
-        text = re.sub(r" +(?=[ .,:)])", "", re.sub(r"[ \t]+", " ", text)).strip()
-        chosen = next(filter(None, map(self._chosen, turns(text))), None)
+        chosen = next(filter(None, map(self._chosen, turns(_undecorated(answer.text)))), None)
         if not chosen:
             return Score(0.0, None, "the answer chooses no letter", "no choice")
         if len(chosen) > 1:
@@ -87,18 +88,12 @@ class Choice(Scorer):
 
     def _chosen(self, text: str) -> Letters:
         stated = sorted([*self._stated(text), *self._endorsed(text)], key=lambda pair: pair[0].start)
-        if chosen := decisive(text, stated):
-            return chosen
-        *_, last_thought = CORRECTION.split(text)
-        corrected = self._mentioned(last_thought) if last_thought != text else None
-        return corrected or self._opening(text) or self._mentioned(text)
+        return decisive(text, stated) or self._opening(text) or self._mentioned(text)
 
     def _stated(self, text: str) -> Iterator[tuple[Statement, Letters]]:
         for statement in statements(text):
             said = text[statement.end : statement.end + REACH]
             labelled = text[statement.end - 1] in ":>\n#"
-            if statement.marker == "A:" and statement.start > 3 and text[statement.start + 1] == "A":
-                continue  # "A:" after the first line is an option's label.
             if letters := self._leading(said, sentence_start=labelled):
                 yield statement, letters
 
@@ -116,20 +111,17 @@ class Choice(Scorer):
         position = _LEAD_IN.match(said).end()  # type: ignore[union-attr]
         sentence_start = sentence_start and not said[:position].strip(' \n"#')
         letters: list[str] = []
+        after_comma = False
         while (match := _LETTER.match(said, position)) and (letter := match[0].upper()) in self._choices:
             is_word = match[0] in "aIi" or (match[0] == "A" and sentence_start and not letters)
             if (is_word and _WORD_FOLLOWS.match(said, match.end())) or _RULED_OUT_AFTER.match(said, match.end()):
                 break
-            if (
-                letters
-                and " or " not in said[position - 12 * (position > 12) : position]
-                and _NEW_CLAUSE.match(said, match.end())
-            ):
+            if after_comma and _NEW_CLAUSE.match(said, match.end()):
                 break
             letters.append(letter)
             if not (joint := _AND_OR.match(said, match.end())):
                 break
-            position = joint.end()
+            position, after_comma = joint.end(), "or" not in joint[0].split()
         return frozenset(letters)
 
     def _opening(self, text: str) -> Letters:
@@ -140,7 +132,7 @@ class Choice(Scorer):
             return letters
         if not _LABEL_AFTER.match(text, first.end()) and not re.match(r" (?:because|since|as)\b", text[first.end() :]):
             return frozenset()
-        following = _NEXT_LABEL.match(text[:REACH], first.end() + 2)
+        following = _NEXT_LABEL.match(text[:REACH], first.end())
         in_order = following and following[1] in self._choices and ord(following[1]) == ord(first[0].upper()) + 1
         return letters | {following[1]} if following and in_order else letters
 
@@ -160,3 +152,9 @@ class Choice(Scorer):
             bracketed = text[match.start() - 1 : match.end() + 1] == f"({match[0]})"
             if (match[0].upper() if bracketed else match[0]) in self._choices:
                 yield match
+
+
+def _undecorated(text: str) -> str:
+    """An emphasised letter gets brackets, since it is then no article."""
+    text = _DECORATION.sub(" ", _EMPHASISED.sub(r"(\1)", unicodedata.normalize("NFKC", text)))
+    return re.sub(r" (?=[.,:)])", "", re.sub(r"[ \t]+", " ", text)).strip()

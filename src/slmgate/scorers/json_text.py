@@ -16,6 +16,7 @@ _STRING = r'"(?:[^"\\]|\\.)*+"?'
 _JSON_PART = re.compile(_STRING + r"|[\[\]{}]", re.S)
 _PYTHON_PART = re.compile(_STRING + r"|(?<!\w)'(?:[^'\\]|\\.)*+'?|[\[\]{}()]", re.S)
 _HOLDS_OBJECTS = re.compile(r"[\[\s]*+\{")
+_STRAY = re.compile(r'\s*+(?:\}|,\s*+"\w++"\s*+:)')
 _ANOTHER_WAY = re.compile(r"\b(?:or|alternatively)\b", re.I)
 
 
@@ -68,6 +69,12 @@ def closing(text: str, start: int, *, python: bool = False) -> int:
     return next((end for depth, end in _depths(text, start, python) if depth == 0), len(text))
 
 
+def json_end(text: str, start: int) -> int:
+    """Where the value at `start` ends, with any stray brace or member after it, which makes it broken."""
+    end = closing(text, start)
+    return stray.end() if (stray := _STRAY.match(text, end)) else end
+
+
 def _depths(text: str, start: int, python: bool = False) -> Iterator[tuple[int, int]]:
     depth = 0
     for part in (_PYTHON_PART if python else _JSON_PART).finditer(text, start):
@@ -81,7 +88,7 @@ def _candidates(text: str) -> list[tuple[int, int]]:
     spans, fenced, fences, end = [], set(), 0, 0
     while opening := _START.search(text, end):
         fences += text.count("```", end, opening.start())
-        end = closing(text, opening.start())
+        end = json_end(text, opening.start())
         spans.append((opening.start(), end))
         if fences % 2:
             fenced.add(spans[-1])

@@ -12,6 +12,7 @@ from slmgate.scorers.json_text import NoJsonError, find_json
 from slmgate.scorers.text import answer_of, as_text, input_text, shown
 
 Mode = Literal["rubric", "pairwise"]
+Verdict = str | Unscored
 
 PASS, FAIL = "pass", "fail"
 FIRST, SECOND, TIE = "A", "B", "tie"
@@ -38,6 +39,10 @@ _CONTROL_TOKEN = re.compile(r"(<(?=[|｜]|/?s>|(?:start|end)_of_turn>|[be]os>)|\
 _DECORATION = str.maketrans("", "", "*_`#[]()")
 _VERDICT = r"(?:(?:answer|output|response) )?(pass|fail|a|b|tie)(?:ed|es|s)?[.!]?"
 _VERDICT_LINE = re.compile(rf"(?:(?:^|[.!] )(?:my |the )?(?:final )?verdict(?: is)?:? ?|^){_VERDICT}$")
+
+
+class NoReply(Unscored, frozen=True):
+    """The request never reached the judge, or its reply was lost."""
 
 
 class JudgeSettings(ScorerSettings, frozen=True, kw_only=True):
@@ -90,9 +95,9 @@ class Judge(Scorer):
         messages = [{"role": "system", "content": self._system()}, {"role": "user", "content": "\n\n".join(fenced)}]
         return Request(messages, self.settings.decoding, schema=self._schema(), task=task, example=example.id)
 
-    def verdict(self, reply: Generation) -> str | Unscored:
+    def verdict(self, reply: Generation) -> Verdict:
         if reply.failed:
-            return Unscored(f"the judge failed: {reply.error}")
+            return NoReply(f"the judge failed: {reply.error}")
         answer = answer_of(reply)
         if isinstance(answer, Score):
             return Unscored(f"the judge gave no verdict: {answer.reason}")

@@ -25,6 +25,9 @@ from slmgate.scorers.numerals import (
 from slmgate.scorers.statements import REACH, Statement, decisive, statements
 from slmgate.scorers.text import input_text, shown, turns
 
+_WORDS_OF_A_UNIT = 3
+_HEDGE_REACH = 40
+
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _WORDS = {word: n for n, word in enumerate([*_UNITS.split(), "seventeen", "eighteen", "nineteen"])}
@@ -36,12 +39,16 @@ _LEAD_IN = re.compile(
     r"|\b(?:about|approximately|around|roughly|exactly|therefore|thus|just|then|actually|usd|eur),?)*+",
     re.I,
 )
-_OPERATOR = re.compile(r"[ %)]*+(?:[-+*/×x÷·^]|\\times|\\cdot|\\div) ?[$(]*\d|[ %)]*+=")
+_OPERATOR = re.compile(r"[ %)]*+(?:[a-w][a-z]++ )?(?:(?:[-+*/×x÷·^]|\\times|\\cdot|\\div) ?[$(]*\d|=)")
 _IRRATIONAL_BEFORE = re.compile(r"(?:sqrt|√|\blog|\bln|\bsin|\bcos|\btan)[ {(]?$|(?:π|pi|\})\}?[/{]$")
 _IRRATIONAL_AFTER = re.compile(r" ?(?:\\?sqrt|√|π|\\?pi\b|/ ?(?:\\?sqrt|√|π|\\?pi\b))")
 _HEDGE = re.compile(rf"(?:[ %*]|[a-z]++ (?=or ))*+,? ?(?:or|to)(?: maybe| possibly| perhaps)? \**{CURRENCY}?", re.I)
+_BETWEEN = re.compile(rf"between \S*\d\S* and {CURRENCY}?$")
 _CLAUSE_END = re.compile(r"[.!?;](?:\s|$)|\n|,? \(|, |\s(?:because|since|which|as)\s")
-_RESULT = re.compile(rf"=[\s*]*+{CURRENCY}?$")
+_SENTENCE_END = re.compile(r"[.!] |,? (?:because|since)\b| \(")
+_EQUALS = re.compile(rf"=[ *]*+{CURRENCY}?$")
+_HEADING = re.compile(r"[.):] +\**[A-Z]")
+_DECLINES = re.compile(r"(?:it |that |there is )?(?:not?|none|unknown|undefined|impossible|cannot|can't)\b", re.I)
 _BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
 
 
@@ -107,10 +114,9 @@ def _stated(text: str, point: str) -> Iterator[tuple[Statement, _Reading]]:
         if statement.marker == "boxed":
             found = _boxed(said[: closing(said, 0)], point)
         else:
-            found = _leading(said, point, statement.marker) or _in_words(said)
-            # A label that opens the text may introduce the whole working, not its result.
-            if not found and statement.marker != "####" and (statement.final or statement.start > 2):
-                found = _in_sentence(said, point, statement.final)
+            found = _leading(said, point, statement) or _in_words(said)
+            if not found and statement.final and statement.marker != "####":
+                found = _in_sentence(said, point)
         if found:
             yield statement, found
 
@@ -118,68 +124,85 @@ def _stated(text: str, point: str) -> Iterator[tuple[Statement, _Reading]]:
 def _boxed(content: str, point: str) -> _Reading | None:
     result = content.rpartition("=")[2]
     matches = list(numerals(result))
-    return _whole(result, matches[0], point) if len(matches) == 1 else _unclear(content) if matches else None
+    if len(matches) == 1:
+        return _whole(result, matches[0], point)
+    return _in_words(content.strip("{}")) or (_unclear(content) if content.strip("{} .") else None)
 
 
-def _leading(said: str, point: str, marker: str) -> _Reading | None:
-    """The number that the statement begins with, or the result of the sum that it begins with."""
+def _leading(said: str, point: str, statement: Statement) -> _Reading | None:
+    """The number that a statement begins with, or the result of the sum that it begins with."""
     start = _LEAD_IN.match(said).end()  # type: ignore[union-attr]
     match = next(numerals(said, start), None)
     if match is None or match.start() != start:
         return None
-    rest = said[match.end() :]
-    if (marker == "####" or "\n" in said[:start]) and re.match(r"[.):] +\**[A-Z]", rest):
-        return None  # The number of a heading or of a step.
-    if not rest:
+    if match.end() == len(said):
         return _whole(said, match, point)
+    on_next_line = "\n" in said[:start]
+    if (statement.marker == "####" or on_next_line) and _HEADING.match(said, match.end()):
+        return None
     clause = said[: end.start() if (end := _CLAUSE_END.search(said, match.end())) else None]
-    *others, last = numerals(clause, start)
-    if others and _RESULT.search(clause, 0, last.start()):
-        return None if marker == "A:" and said[len(clause) :].strip(" .\n") else _whole(clause, last, point)
-    if _OPERATOR.match(rest) and others:
-        return _unclear(clause)
-    return (
-        None
-        if marker == "A:" and (others or len(rest.split()) > 3 > len(said) - len(clause) - 1)
-        else _whole(said, match, point)
-    )
+    may_open_the_working = on_next_line or statement.marker == "label"
+    if _OPERATOR.match(clause, match.end()):
+        goes_on = any(numerals(said, len(clause)))
+        return None if may_open_the_working and goes_on else _result(clause, match, point)
+    if may_open_the_working and len(clause[match.end() :].split()) > _WORDS_OF_A_UNIT:
+        return None
+    return _whole(said, match, point)
 
 
-def _in_sentence(said: str, point: str, final: bool) -> _Reading | None:
+def _result(clause: str, first: re.Match[str], point: str) -> _Reading:
+    """The side of an equation that is one number."""
+    for match in reversed(list(numerals(clause, first.end()))):
+        if _EQUALS.search(clause, 0, match.start()) and not _OPERATOR.match(clause, match.end()):
+            return _whole(clause, match, point)
+    return _whole(clause, first, point) if clause[first.end() :].lstrip().startswith("=") else _unclear(clause)
+
+
+def _in_sentence(said: str, point: str) -> _Reading | None:
     """The number in a sentence such as "Final answer: she makes $18 a day"."""
     line = said.lstrip(" \n*:").partition("\n")[0]
-    if not final or re.match(r"not\b|\d+[.)] ", line):
+    if _DECLINES.match(line):
+        return _unclear(line)
+    if re.match(r"\d+[.)] ", line):
         return None
     bold = _BOLD.findall(line)
-    return _last(bold[0] if len(bold) == 1 else re.split(r"[.!] |,? (?:because|since)\b| \(", line)[0], point)
+    return _last(bold[0] if len(bold) == 1 else _SENTENCE_END.split(line)[0], point)
 
 
 def _last(text: str, point: str) -> _Reading | None:
     if not (match := last_numeral(text)):
         return None
-    near = max(match.start() - 40, 0)
-    for earlier in numerals(text, near, match.start()) if " or " in text[near : match.start()] else ():
-        if (hedge := _HEDGE.match(text, earlier.end())) and hedge.end() == match.start() and " or " in hedge[0]:
-            return _whole(text, earlier, point) if _same_unit(text, earlier, match) else _whole(text, match, point)
+    near = max(match.start() - _HEDGE_REACH, 0)
+    if span := _BETWEEN.search(text, near, match.start()):
+        return _unclear(span[0] + match[0])
+    if " or " in text[near : match.start()]:
+        for earlier in numerals(text, near, match.start()):
+            if (other := _other_guess(text, earlier, point)) and other.start() == match.start():
+                return _unclear(text[earlier.start() : match.end()])
     return _whole(text, match, point)
 
 
 def _whole(text: str, match: re.Match[str], point: str) -> _Reading:
     """The number, unless it is part of something larger: a root, a range, or one of two guesses."""
-    numeral, (start, end) = read(match, point), match.span()
+    start, end = match.span()
     if _IRRATIONAL_BEFORE.search(text, max(start - 6, 0), start) or _IRRATIONAL_AFTER.match(text, end):
         return _unclear(text[max(start - 6, 0) : end + 8])
-    hedge = _HEDGE.match(text, end, end + 40)
-    other = next(numerals(text, hedge.end(), hedge.end() + 40), None) if hedge else None
-    if hedge and other and other.start() == hedge.end() and _same_unit(text, match, other):
-        value = read(other, point).value
-        if value != numeral.value:
-            return _unclear(text[start : other.end()])
-    return _Reading(numeral, match[0])
+    if other := _other_guess(text, match, point):
+        return _unclear(text[start : other.end()])
+    return _Reading(read(match, point), match[0])
+
+
+def _other_guess(text: str, match: re.Match[str], point: str) -> re.Match[str] | None:
+    if not (hedge := _HEDGE.match(text, match.end(), match.end() + _HEDGE_REACH)):
+        return None
+    other = next(numerals(text, hedge.end(), hedge.end() + _HEDGE_REACH), None)
+    if other and other.start() == hedge.end() and _same_unit(text, match, other):
+        return other if read(other, point).value != read(match, point).value else None
+    return None
 
 
 def _same_unit(text: str, first: re.Match[str], second: re.Match[str]) -> bool:
-    """ "90 minutes or 1.5 hours" says one thing twice, where "5 or 6 days" guesses."""
+    """A text like "90 minutes or 1.5 hours" says one thing twice, where "5 or 6 days" guesses."""
     units = [re.match(r" ?(%|[a-z]*)", text[match.end() : match.end() + 20]) for match in (first, second)]
     before, after = (unit[1] if unit else "" for unit in units)
     return before == after or (before in ("", "or", "to") and after != "%")

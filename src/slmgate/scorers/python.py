@@ -1,7 +1,6 @@
 """The user's own function as a scorer."""
 
 import hashlib
-import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import redirect_stdout
@@ -63,7 +62,7 @@ class Python(Scorer):
         row |= {"slices": example.slices, "output_tool_calls": answer.tool_calls}
         with redirect_stdout(sys.stderr):  # Standard output is for results.
             returned = self._function(answer.text, _copied(row))
-        values = dict(returned) if isinstance(returned, Mapping) else {SCORE: returned}
+        values: dict[str, Any] = dict(returned) if isinstance(returned, Mapping) else {SCORE: returned}
         extracted, reason, failure = (values.pop(key, None) for key in _WORDS)
         for name in (SCORE, *self.settings.details, *values):
             if not _is_number(values.get(name)):
@@ -94,7 +93,7 @@ class Python(Scorer):
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or (hasattr(value, "__float__") and not isinstance(value, str))
+    return hasattr(value, "__float__") and not isinstance(value, str)
 
 
 def _copied(value: Any) -> Any:

@@ -57,7 +57,7 @@ def folded(text: str) -> str:
 
 def normalized(text: str) -> str:
     """Without case, spacing, quotes or emphasis around it, or a closing stop. Signs and symbols stay."""
-    plain = " ".join(unicodedata.normalize("NFKC", text).translate(_QUOTES).casefold().split())
+    plain = " ".join(folded(text).translate(_KEYBOARD).split())
     return plain.lstrip("\"'`* ").rstrip("\"'`* .!。") or plain
 
 

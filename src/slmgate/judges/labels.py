@@ -1,0 +1,122 @@
+"""Reads people's labels, and any verdicts recorded beside them."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slmgate.data.chat import read_messages
+from slmgate.data.examples import spelled
+from slmgate.errors import DataError
+from slmgate.files.rows import SourceRow, column_name, read_rows, row_error
+from slmgate.judges.agreement import UNREADABLE, Judged
+from slmgate.records import Example
+from slmgate.scorers.judge import FAIL, FIRST, PASS, SECOND, TIE, VERDICTS, Mode
+from slmgate.scorers.text import as_text, shown
+
+MAX_CATEGORIES = 20
+
+_SPELLINGS: dict[Mode, dict[str, str]] = {
+    "rubric": {
+        **dict.fromkeys(("pass", "passed", "1", "true", "yes", "y", "correct", "good", "wahr", "ja"), PASS),
+        **dict.fromkeys(("fail", "failed", "0", "false", "no", "n", "incorrect", "bad", "falsch", "nein"), FAIL),
+    },
+    "pairwise": {
+        **dict.fromkeys(("a", "1", "first", "left"), FIRST),
+        **dict.fromkeys(("b", "2", "second", "right"), SECOND),
+        **dict.fromkeys(("tie", "equal", "same", "draw"), TIE),
+    },
+}
+_PREFIX = re.compile(r"^(?:output|answer|response|model)[ _]?\(?([ab12])\)?$")
+_FORMULA_GUARD = re.compile(r"^'(?=\s*[=+\-@＝＋－＠]|[\t\r])")
+_ANSWER_COLUMNS = (("output_a", "output_b"), ("output_1", "output_2"), ("output",))
+
+
+class Labelled(NamedTuple):
+    line: int
+    values: dict[str, Any]
+    answers: tuple[str, ...]
+
+    def label(self, column: str) -> str:
+        value = self.values.get(column)
+        text = "" if value is None else " ".join(spelled(value).casefold().split())
+        return _PREFIX.sub(r"\1", re.sub(r"^(\d+)[.,]0+$", r"\1", text))
+
+
+class Labels:
+    """The rows of a file that have a `human` label. `unlabelled` counts the rest."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        every = [_labelled(row) for row in read_rows(path)]
+        self.rows = [row for row in every if row.label("human")]
+        self.unlabelled = len(every) - len(self.rows)
+        if not self.rows:
+            raise DataError(f"{path}: no row has a person's label in a column `human`.")
+        lines: dict[str, int] = {}
+        for row in self.rows:
+            name = spelled(row.values.get("id", "")).strip()
+            if name not in ("", "null") and lines.setdefault(name, row.line) != row.line:
+                raise row_error(path, row.line, f"the id {name!r} is on line {lines[name]} too; it would count twice.")
+
+    @property
+    def paired(self) -> bool:
+        return len(self.rows[0].answers) == 2
+
+    def recorded(self) -> tuple[list[Judged], Mode | None]:
+        """With the file's own verdicts. Labels of neither mode, such as grades, are compared as they are."""
+        columns = ["human", "judge"] + ["judge_swapped"] * any(row.label("judge_swapped") for row in self.rows)
+        humans, verdicts = ({row.label(column) for row in self.rows} - {""} for column in columns[:2])
+        if not verdicts:
+            raise DataError(f"{self.path}: no row has a verdict in a column `judge`. Name a judge with --judge.")
+        mode = self._mode(humans, verdicts, twice=len(columns) == 3)
+        items = []
+        for row in self.rows:
+            labels = [row.label(column) for column in columns]
+            human, verdict, *swapped = [(_SPELLINGS[mode].get(x) if mode else x) or UNREADABLE for x in labels]
+            items.append(Judged(human, verdict, next(iter(swapped), None), tuple(map(len, row.answers))))
+        return items, mode
+
+    def to_judge(self, mode: Mode) -> list[tuple[Example, tuple[str, ...], str]]:
+        """Each row's example, answers and label. A row that repeats another's question and answers is left out."""
+        found = {}
+        for row in self.rows:
+            human = _SPELLINGS[mode].get(row.label("human"))
+            if human is None:
+                cause = f"the label {shown(row.values['human'])} is none of {', '.join(VERDICTS[mode])}."
+                raise row_error(self.path, row.line, cause)
+            needed = ("output_a", "output_b") if mode == "pairwise" else ("output",)
+            if len(row.answers) != len(needed) or not row.values.get("input"):
+                cause = f"a {mode} judge needs the columns input, {', '.join(needed)} and human."
+                raise row_error(self.path, row.line, cause)
+            example = self._example(row)
+            found[as_text(example.input), row.answers, human] = (example, row.answers, human)
+        return list(found.values())
+
+    def _example(self, row: Labelled) -> Example:
+        asked = row.values["input"]
+        try:
+            asked = read_messages(asked) if isinstance(asked, list) else as_text(asked)
+        except ValueError as error:
+            raise row_error(self.path, row.line, str(error)) from None
+        return Example(spelled(row.values.get("id", row.line)), asked, row.values.get("expected"))
+
+    def _mode(self, humans: set[str], verdicts: set[str], *, twice: bool) -> Mode | None:
+        modes: tuple[Mode, ...] = ("pairwise",) if twice or self.paired else ("rubric", "pairwise")
+        for mode in modes:
+            spellings = _SPELLINGS[mode].keys()
+            if humans <= spellings and verdicts & spellings and not any(map(str.isdigit, verdicts - spellings)):
+                return mode
+        if humans.isdisjoint(verdicts) and len(humans | verdicts) > 2:
+            both = f"`human` has {shown(sorted(humans))} and `judge` has {shown(sorted(verdicts))}"
+            raise DataError(f"{self.path}: {both}. Write the two in the same words.")
+        if len(humans | verdicts) > MAX_CATEGORIES:
+            raise DataError(f"{self.path}: kappa needs a few categories, and there are {len(humans | verdicts)}.")
+        return None
+
+
+def _labelled(row: SourceRow) -> Labelled:
+    values = {column_name(key): value for key, value in row.values.items()}
+    if not row.typed:
+        values = {key: _FORMULA_GUARD.sub("", value) for key, value in values.items()}
+    columns = next((names for names in _ANSWER_COLUMNS if all(values.get(n) is not None for n in names)), ())
+    return Labelled(row.line, values, tuple(as_text(values[name]) for name in columns))

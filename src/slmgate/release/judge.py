@@ -1,0 +1,148 @@
+"""Calibrates a judge against people's labels, and writes the sheet for them to label."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from msgspec.structs import replace
+
+from slmgate.data.selection import draw
+from slmgate.errors import BackendError, UsageError
+from slmgate.files.digests import file_sha256
+from slmgate.files.tables import write_table
+from slmgate.judges import archive
+from slmgate.judges.agreement import UNREADABLE, Judged, measure, refusal
+from slmgate.judges.labels import Labels
+from slmgate.judges.pairwise import ask_both_orders
+from slmgate.progress import log
+from slmgate.records import Example, digest
+from slmgate.results.judging import Calibration, Sheet
+from slmgate.runs.model import Model
+from slmgate.runs.options import RunOptions
+from slmgate.runs.runner import Runner
+from slmgate.runs.tasks import Task
+from slmgate.scorers.base import Answer, Context
+from slmgate.scorers.judge import Judge, JudgeSettings, NoReply, Verdict, judged_text
+from slmgate.scorers.loading import load_scorer, type_of
+from slmgate.scorers.text import answer_of, as_text, input_text
+from slmgate.settings import suggest
+
+
+def judge_calibrate(file: str | Path, judge: str | None = None, **options: Unpack[RunOptions]) -> Calibration:
+    """Measures the verdicts in the file, or runs `judge` on its rows and keeps the calibration for gates."""
+    labels = Labels(Path(file))
+    if judge is None:
+        return replace(measure(*labels.recorded()), unlabelled=labels.unlabelled)
+    with Runner(options) as runner:
+        scorer = _configured(runner, judge) or _on_trial(runner, judge, labels)
+        model = runner.model(scorer.settings.model)
+        pinned = archive.pin(scorer, model.identity)
+        calibration = replace(
+            measure(_judged(scorer, model, labels), scorer.settings.mode),
+            unlabelled=labels.unlabelled,
+            judge=scorer.settings.name or model.name,
+            key=archive.key_of(pinned),
+            pinned=pinned,
+            labels_sha256=file_sha256(labels.path),
+        )
+        path = archive.save(runner.config.root, calibration)
+    return replace(calibration, file=str(path), refusal=refusal(calibration, scorer.settings))
+
+
+def judge_sheet(
+    *models: str | Path, output: str | Path, pairwise: bool = False, **options: Unpack[RunOptions]
+) -> Sheet:
+    """Writes the models' answers in a seeded order, with nothing that tells whose they are or how they scored."""
+    path = Path(output)
+    if path.exists():
+        raise UsageError(f"{path} exists, and may hold people's labels. Name another file.")
+    if path.suffix.lower() not in (".csv", ".jsonl"):
+        raise UsageError(f"{path}: the name must end in .csv or .jsonl.")
+    with Runner(options) as runner:
+        tasks = [task for task in runner.tasks if not task.spec.smoke] or runner.tasks
+        if len(tasks) > 1:
+            raise UsageError(f"A sheet is for one task. Name it with --task: {', '.join(t.name for t in tasks)}.")
+        [task] = tasks
+        judges = [judge for name, judge in _judges(runner) if name == task.name]
+        pairwise = pairwise or (bool(judges) and all(judge.pairwise for judge in judges))
+        if pairwise and len(models) != 2:
+            raise UsageError(f"A pairwise sheet needs two models, not {len(models)}.")
+        opened = [runner.model(model) for model in models]
+        answers = zip(task.examples, *(_answers(model, task) for model in opened), strict=True)
+        rows = {row["id"]: row for example, *texts in answers for row in _rows(example, texts, pairwise)}
+    if not rows:
+        raise UsageError(f"There is nothing to label: the answers are {'the same or ' * pairwise}empty.")
+    write_table(path, [rows[name] for name in sorted(rows)])
+    return Sheet(file=str(path), mode="pairwise" if pairwise else "rubric", n=len(rows))
+
+
+def _judges(runner: Runner) -> Iterator[tuple[str, Judge]]:
+    """Each judge in the config, with its task. No dataset is read for this."""
+    for name, task in runner.config.tasks.items():
+        for index, spec in enumerate(task.scorers):
+            if type_of(spec) == "judge" and runner.options.get("task") in (None, name):
+                judge = load_scorer(spec, Context(runner.config.place / "tasks" / name / "scorers" / index))
+                assert isinstance(judge, Judge)
+                yield name, judge
+
+
+def _configured(runner: Runner, name: str) -> Judge | None:
+    """The judge with this name, or of the task or with the model of this name."""
+    judges = list(_judges(runner))
+    found = [pair for pair in judges if pair[1].settings.name == name]
+    found = found or [(task, judge) for task, judge in judges if name in (task, judge.settings.model)]
+    if len({digest([judge.instrument(), judge.settings.model]) for _, judge in found}) > 1:
+        listed = ", ".join(f"{judge.settings.name or 'the judge'} of {task}" for task, judge in found)
+        raise UsageError(f"{name!r} fits several judges: {listed}. Give one's `name`, or add --task.")
+    return found[0][1] if found else None
+
+
+def _on_trial(runner: Runner, model: str, labels: Labels) -> Judge:
+    """A model that no task uses as a judge yet, with the default rubric."""
+    if model not in runner.config.models and not (Path(model).exists() or "/" in model):
+        known = [judge.settings.name or task for task, judge in _judges(runner)]
+        raise UsageError(f"Unknown judge {model!r}. {suggest(model, [*known, *runner.config.models])}")
+    if runner.options.get("task"):
+        raise UsageError(f"The task {runner.options.get('task')!r} has no judge {model!r}.")
+    log.info("No task has this judge, so it gets the default rubric.")
+    return Judge(JudgeSettings(type="judge", model=model, mode="pairwise" if labels.paired else "rubric"), Context())
+
+
+def _judged(judge: Judge, model: Model, labels: Labels) -> list[Judged]:
+    rows = labels.to_judge(judge.settings.mode)
+    verdicts: Sequence[tuple[Verdict, ...]]
+    if judge.pairwise:
+        verdicts = ask_both_orders(judge, model, [(example, first, second) for example, (first, second), _ in rows])
+    else:
+        replies = model.generate([judge.request(example, answers) for example, answers, _ in rows])
+        verdicts = [(judge.verdict(reply),) for reply in replies]
+    if failures := [verdict for both in verdicts for verdict in both if isinstance(verdict, NoReply)]:
+        raise BackendError(f"Not calibrated: {len(failures)} requests got no reply. The first: {failures[0].error}")
+    items = []
+    for (_, answers, human), both in zip(rows, verdicts, strict=True):
+        verdict, *swapped = (one if isinstance(one, str) else UNREADABLE for one in both)
+        items.append(Judged(human, verdict, next(iter(swapped), None), tuple(map(len, answers))))
+    return items
+
+
+def _answers(model: Model, task: Task) -> list[str]:
+    """The first repeat's answer to each example; "" where the model gave none."""
+    generations = model.generate([request for request in model.requests(task, task.examples) if not request.repeat])
+    model.close()
+    if failed := [generation for generation in generations if generation.failed]:
+        log.warning(
+            "%s has no output for %d examples, which are left out: %s", model.name, len(failed), failed[0].error
+        )
+    return [judged_text(answer) if isinstance(answer, Answer) else "" for answer in map(answer_of, generations)]
+
+
+def _rows(example: Example, texts: list[str], pairwise: bool) -> Iterator[dict[str, Any]]:
+    """An id is the hash of what its row shows, so neither it nor the order of ids tells the model."""
+    asked = {"input": input_text(example), "expected": "" if example.expected is None else as_text(example.expected)}
+    distinct = sorted(set(filter(None, texts)), key=lambda text: draw(example.id, text))
+    if pairwise:
+        shown = [{"output_a": distinct[0], "output_b": distinct[1]}] if len(distinct) == 2 else []
+    else:
+        shown = [{"output": text} for text in distinct]
+    for outputs in shown:
+        yield {"id": f"row-{digest([asked, outputs])[:12]}", **asked, **outputs, "human": ""}
