@@ -12,7 +12,8 @@ CORRECTION = re.compile(r"\b(?:wait|actually|correction|corrected|oops|sorry|mis
 
 _REASONING_TAG = re.compile(r"<(/?)think(?:ing)?>|\[(/?)THINK\]")
 _NEXT_TURN = re.compile(r"\n[ \t*#]{0,8}(?:Question|Q|Problem|User|Human|Frage)(?: ?\d{1,3})?\*{0,2}:")
-_QUOTES = str.maketrans("‘’“”„«»", '\'\'"""""')
+# Curly quotes and full-width forms. NFKC would also make 25 of a power such as 2⁵.
+_KEYBOARD = str.maketrans("‘’“”„«»", "''" + '"' * 5) | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 _SHOWN_CHARACTERS = 80
 
 
