@@ -105,6 +105,7 @@ def compare(
     bounds: Bounds,
     keys: FileKeys,
     reports: Reports,
+    task: Annotated[str | None, Option(metavar="NAME", help="One task of several, or the task of a file.")] = None,
     critical: Critical = None,
     show_heldout: ShowHeldout = False,
     config: ConfigFile = None,
@@ -117,6 +118,7 @@ def compare(
         baseline,
         candidate,
         critical=critical or (),
+        task=task,
         policy=bounds.policy,
         show_heldout=show_heldout,
         config=config,
@@ -133,16 +135,9 @@ def promote(
 ) -> None:
     """Make a model the baseline, in slmgate.lock."""
     import slmgate
-    from slmgate.cli.output import emit
-    from slmgate.results.lock import Lock
+    from slmgate.cli.output import emit, lazily
 
-    def show(lock: Lock) -> None:
-        from slmgate.report.terminal import console, plain
-
-        weights = f"{lock.pinned} {(lock.weights_sha256 or '')[:12]}".strip()
-        console.print(plain(f"{lock.model} ({weights}) replaces {lock.replaces} as the baseline. Commit slmgate.lock."))
-
-    emit(slmgate.promote(model, config=config), json, show)
+    emit(slmgate.promote(model, config=config), json, lazily("lock", "show_lock"))
 
 
 @commands.command()
@@ -164,8 +159,7 @@ def plan(
 ) -> None:
     """Tell what the suite can detect, and how many labels it lacks."""
     import slmgate
-    from slmgate.cli.output import emit
-    from slmgate.report.plan import show_plan
+    from slmgate.cli.output import emit, lazily
 
     planned = slmgate.plan(
         baseline,
@@ -179,4 +173,4 @@ def plan(
         data=data,
         config=config,
     )
-    emit(planned, json, show_plan)
+    emit(planned, json, lazily("plan", "show_plan"))

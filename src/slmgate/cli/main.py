@@ -1,5 +1,6 @@
 """The entry point: gathers the commands and turns every failure into one message and an exit status."""
 
+import gc
 import importlib
 import os
 import sys
@@ -41,6 +42,7 @@ def _start(
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # Records hold no cycles, and searching them for some took a third of a large run.
     try:
         app(prog_name="slmgate")
     except Exception as error:

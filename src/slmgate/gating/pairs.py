@@ -30,7 +30,7 @@ class Column(NamedTuple):
         stand_in = missing if self.sign > 0 else 1 - missing
         baseline = np.where(np.isnan(self.baseline), 1 - stand_in, self.baseline)
         candidate = np.where(np.isnan(self.candidate), stand_in, self.candidate)
-        return np.round(self.sign * (candidate - baseline), DECIMALS)
+        return np.asarray(self.sign * (candidate - baseline)).round(DECIMALS)
 
     def at(self, places: Indices) -> "Column":
         """Those of the examples at `places` to which the metric applies."""

@@ -30,7 +30,7 @@ def task_reason(pair: Pair, level: Level, rule: str, message: str, metric: str |
 
 
 def is_cut_off(outcome: Outcome) -> bool:
-    return any(generation.finish_reason == "length" for generation in outcome.generations)
+    return bool(outcome.generations) and any(g.finish_reason == "length" for g in outcome.generations)
 
 
 def _sides(pair: Pair) -> list[tuple[str, Run]]:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from slmgate.errors import DataError
 from slmgate.files.text import read_text
-from slmgate.interop.logs import Keys, Log, LogBuilder, as_score, keyed_slices, lookup
+from slmgate.interop.logs import Keys, Log, LogBuilder, as_score, keyed_cluster, keyed_slices
 from slmgate.limits import MAX_UNPACKED_BYTES
 from slmgate.records import Example, Generation, Outcome
 from slmgate.results.decision import Reason
@@ -108,12 +108,12 @@ def _outcome(sample: Json, keys: Keys) -> Outcome:
     if isinstance(asked, list):
         # Each message has a random id, which would make one input look like two.
         asked = [{"role": message.get("role"), "content": message.get("content")} for message in asked]
-    extra = {keys.cluster: lookup(sample, keys.cluster)} if keys.cluster else {}
+    extra = keyed_cluster(sample, keys)
     example = Example(str(sample["id"]), asked, sample.get("target"), tuple(keyed_slices(sample, keys)), extra=extra)
     if error := sample.get("error"):
         # Only the kind of error: Inspect's message can quote the whole request.
-        kind = re.match(r"\w*", str(error.get("message", "")))
-        return Outcome(example, error=f"the sample failed with {kind[0] if kind and kind[0] else 'an error'}")
+        kind = re.match(r"\w+Error\b", str(error.get("message", "")))
+        return Outcome(example, error=f"the sample failed with {kind[0] if kind else 'an error'}")
     output = sample.get("output") or {}
     cut = any(choice.get("stop_reason") == "max_tokens" for choice in output.get("choices") or [])
     generation = Generation(output.get("completion") or "", "length" if cut else "stop")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from slmgate.errors import DataError
 from slmgate.files.rows import SourceRow, read_rows, row_error
-from slmgate.interop.logs import Keys, Log, LogBuilder, as_score, keyed_slices, lookup
+from slmgate.interop.logs import NO_SCORE, Keys, Log, LogBuilder, as_score, keyed_cluster, keyed_slices
 from slmgate.records import Example, Generation, Outcome
 
 _SAMPLES = re.compile(r"(?:samples_)?(?P<task>.+?)(?:_(?P<stamp>\d{4}-\d\d-\d\dT[\d.-]+?))?\.jsonl?(\.\w+)?")
@@ -81,14 +81,13 @@ def _outcome(values: dict[str, Any], keys: Keys) -> Outcome:
         json.dumps(values.get("doc"), ensure_ascii=False, sort_keys=True),
         values.get("target"),
         tuple(keyed_slices(values, keys)),
-        extra={"doc_hash": values.get("doc_hash")}
-        | ({keys.cluster: lookup(values, keys.cluster)} if keys.cluster else {}),
+        extra={"doc_hash": values.get("doc_hash"), **keyed_cluster(values, keys)},
     )
     names = values.get("metrics") or [name for name in values if name not in _NOT_METRICS]
     # Metrics of a whole corpus, such as BLEU, log their inputs in place of a number.
     numbers = {name: as_score(values[name], name) for name in names if isinstance(values.get(name), int | float)}
     scores = {name: score for name, score in numbers.items() if score is not None}
-    return Outcome(example, [Generation(_output(values))], scores, error=None if scores else "its row has no score")
+    return Outcome(example, [Generation(_output(values))], scores, error=None if scores else NO_SCORE)
 
 
 def _output(values: dict[str, Any]) -> str:

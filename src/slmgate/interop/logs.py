@@ -1,6 +1,5 @@
 """What the readers of other tools' results share."""
 
-import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,15 +7,19 @@ from typing import Any
 
 from msgspec import Struct
 
-from slmgate.data.examples import slice_names as slice_names
+from slmgate.data.examples import slice_names
 from slmgate.errors import DataError
 from slmgate.files.rows import column_name, row_error
 from slmgate.gating.wording import count, some
 from slmgate.records import Outcome, Run
 from slmgate.results.decision import Reason
 
+NO_SCORE = "its row has no score"
+UNNAMED_TASK = "results"
+
+_LARGEST = 1e300
 _WORDS = {"true": 1.0, "yes": 1.0, "pass": 1.0, "false": 0.0, "no": 0.0, "fail": 0.0}
-_NO_SCORE = ("", "na", "n/a", "null", "none")
+_BLANKS = ("", "na", "n/a", "null", "none")
 _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
 
 
@@ -27,6 +30,7 @@ class Keys(Struct, frozen=True, kw_only=True):
     score: str | None = None
     slices: tuple[str, ...] = ()
     cluster: str | None = None
+    metrics: tuple[str, ...] = ()
 
 
 class Log(Struct, frozen=True):
@@ -56,7 +60,7 @@ class LogBuilder:
             raise row_error(self._path, line, f"the id {outcome.example.id!r} is repeated with different content.")
         self._repeated.append(outcome.example.id)
 
-    def finish(self, task: str = "results", model: str | None = None) -> Log:
+    def finish(self, task: str, model: str | None = None) -> Log:
         path, outcomes = self._path, list(self._outcomes.values())
         if not outcomes:
             raise DataError(f"{path} holds no results.")
@@ -71,9 +75,10 @@ class LogBuilder:
 
 def lookup(values: dict[str, Any], key: str) -> Any:
     """The value under a key such as `metadata.subject`, or None. A table's columns match in any spelling."""
-    for spelling in (key, column_name(key)):
-        if spelling in values:
-            return values[spelling]
+    if key in values:
+        return values[key]
+    if (column := column_name(key)) in values:
+        return values[column]
     head, dot, rest = key.partition(".")
     return lookup(inner, rest) if dot and isinstance(inner := values.get(head), dict) else None
 
@@ -81,6 +86,10 @@ def lookup(values: dict[str, Any], key: str) -> Any:
 def keyed_slices(values: dict[str, Any], keys: Keys) -> Iterator[str]:
     for key in keys.slices:
         yield from slice_names(None, {_slice_prefix(key): lookup(values, key)})
+
+
+def keyed_cluster(values: dict[str, Any], keys: Keys) -> dict[str, Any]:
+    return {keys.cluster: lookup(values, keys.cluster)} if keys.cluster else {}
 
 
 def _slice_prefix(key: str) -> str:
@@ -91,13 +100,13 @@ def as_score(value: Any, name: str) -> float | None:
     """A number, or None for a score that is absent or not finite."""
     if isinstance(value, str):
         value = _number(value.strip().lower(), name)
-    if isinstance(value, dict | list):
+    elif isinstance(value, dict | list):
         raise ValueError(f"the {name} must be a number. --score-key names a nested one, as in `{name}.value`.")
-    return float(value) if value is not None and abs(value) < math.inf else None
+    return float(value) if value is not None and abs(value) < _LARGEST else None
 
 
 def _number(text: str, name: str) -> float | None:
-    if text in _NO_SCORE or text in _WORDS:
+    if text in _BLANKS or text in _WORDS:
         return _WORDS.get(text)
     digits = text.removesuffix("%").strip()
     try:

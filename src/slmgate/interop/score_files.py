@@ -1,31 +1,42 @@
 """Reads a file of scores that anything wrote: rows of `{id, score, slices}`, or an export."""
 
-import re
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from slmgate.data.examples import label as label
-from slmgate.data.examples import slice_names as slice_names
+from slmgate.data.examples import label, slice_names, spelled
 from slmgate.files.rows import SourceRow, row_error
-from slmgate.interop.logs import Keys, Log, LogBuilder, as_score, keyed_slices, lookup
+from slmgate.interop.logs import (
+    NO_SCORE,
+    UNNAMED_TASK,
+    Keys,
+    Log,
+    LogBuilder,
+    as_score,
+    keyed_cluster,
+    keyed_slices,
+    lookup,
+)
 from slmgate.records import SCORE, Example, Generation, Outcome
 from slmgate.settings import suggest
 
 _ID_KEYS = ("id", "example_id", "sample_id", "question_id", "item_id")
 _SCORE_KEYS = (SCORE, "is_correct", "correct")
-_FLAT_SCORE = re.compile(r"scores[._](.+)")
 _FINISHES = ("length", "context_overflow")
 
 
 def read_score_rows(path: Path, rows: Iterable[SourceRow], keys: Keys) -> Log:
+    """A `task` that all rows share names the task."""
     log = LogBuilder(path, keys)
+    tasks = set()
     for row in rows:
         try:
             log.add(_outcome(row, keys), row.line)
         except ValueError as error:
             raise row_error(path, row.line, str(error)) from None
-    return log.finish()
+        tasks.add(str(row.values.get("task") or UNNAMED_TASK))
+    return log.finish(tasks.pop() if len(tasks) == 1 else UNNAMED_TASK)
 
 
 def _outcome(row: SourceRow, keys: Keys) -> Outcome:
@@ -34,18 +45,31 @@ def _outcome(row: SourceRow, keys: Keys) -> Outcome:
         _id(values, keys),
         asked if isinstance(asked := values.get("input"), str | list) and _is_input(asked) else "",
         values.get("expected") if row.typed else None,
-        (*slice_names(values.get("slices"), {"category": values.get("category")}), *keyed_slices(values, keys)),
+        _slices(values, keys),
         split="heldout" if values.get("split") == "heldout" or values.get("heldout") is True else "dev",
-        extra={keys.cluster: lookup(values, keys.cluster)} if keys.cluster else {},
+        extra=keyed_cluster(values, keys),
     )
-    finish, output = values.get("finish_reason"), values.get("output")
-    generations = [Generation(str(output), finish if finish in _FINISHES else "stop")] if output is not None else []
+    finish, output, error = values.get("finish_reason"), values.get("output"), values.get("error")
     # Some tools score a failed request as 0, but it is no wrong answer.
-    if finish == "error":
-        return Outcome(example, error=str(values.get("error") or "its request failed"))
+    if finish == "error" or (error and isinstance(error, str) and "error" not in (keys.score, *keys.metrics)):
+        return Outcome(example, error=str(error or "its request failed"))
+    generations = [] if output is None else [Generation(spelled(output), finish if finish in _FINISHES else "stop")]
     scores = _scores(values, keys)
-    error = None if scores else str(values.get("error") or "its row has no score")
-    return Outcome(example, generations, scores, error=error)
+    return Outcome(example, generations, scores, error=None if scores else NO_SCORE)
+
+
+def _slices(values: dict[str, Any], keys: Keys) -> tuple[str, ...]:
+    listed = values.get("slices")
+    if "category" in values or type(listed) is not list or not all(type(name) is str for name in listed):
+        own = slice_names(listed, {"category": values.get("category")})
+    else:
+        own = _listed_slices(*listed)
+    return (*own, *keyed_slices(values, keys)) if keys.slices else own
+
+
+@lru_cache(maxsize=4096)
+def _listed_slices(*names: str) -> tuple[str, ...]:
+    return slice_names(list(names), {})
 
 
 def _is_input(asked: str | list[Any]) -> bool:
@@ -63,9 +87,13 @@ def _id(values: dict[str, Any], keys: Keys) -> str:
 def _scores(values: dict[str, Any], keys: Keys) -> dict[str, float]:
     named = values.get("scores")
     if not isinstance(named, dict):
-        named = {found[1]: value for key, value in values.items() if (found := _FLAT_SCORE.fullmatch(key))}
+        named = {
+            key[len("scores.") :]: value for key, value in values.items() if key.startswith(("scores.", "scores_"))
+        }
     for key in (keys.score,) if keys.score else () if SCORE in named else _SCORE_KEYS:
         if (value := lookup(values, key)) is not None:
-            named = {**named, keys.score or SCORE: value}
+            named[keys.score or SCORE] = value
             break
+    for key in keys.metrics:
+        named.setdefault(key, lookup(values, key))
     return {name: score for name, value in named.items() if (score := as_score(value, name)) is not None}

@@ -1,6 +1,6 @@
 """`compare`: decides between two sets of results that exist already."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,14 @@ from slmgate.gating.task_rules import task_reason
 from slmgate.interop.logs import Keys
 from slmgate.judges.gate import JudgedPair, judge_pair
 from slmgate.records import SCORE, Run
-from slmgate.release.preflight import check_general_policy, policy_of, unmeasured, whole_task, with_critical
+from slmgate.release.preflight import (
+    check_general_policy,
+    check_task_policy,
+    for_task,
+    unmeasured,
+    whole_task,
+    with_critical,
+)
 from slmgate.release.sides import check_comparable, main_metric, match_tasks, read_side, with_score
 from slmgate.results.decision import Decision, Reason
 from slmgate.results.judging import Calibration
@@ -32,6 +39,7 @@ def compare(
     candidate: str | Path,
     *,
     critical: Sequence[str] = (),
+    task: str | None = None,
     policy: dict[str, Any] | None = None,
     id_key: str | None = None,
     score_key: str | None = None,
@@ -42,11 +50,12 @@ def compare(
 ) -> Decision:
     """Each side is a run id, a packed run, rows of `{id, score, slices}`, an export, or a log of lm-eval or Inspect.
 
+    `task` picks one task of several, or names that of a plain file.
     `policy` holds keys of the config's `gate` section, and wins over it.
     """
     critical = [critical] if isinstance(critical, str) else critical
     keys = Keys(id=id_key, score=score_key, slices=tuple(slice_keys), cluster=cluster_key)
-    with Runner({"config": config}) as runner:
+    with Runner({"config": config, "task": task}) as runner:
         found = Comparison(runner, baseline, candidate, critical, policy, keys)
         decision = decide(found.pairs, found.flagged(runner.config.gate), found.reasons, show_heldout=show_heldout)
         return replace(decision, calibrations=found.calibrations)
@@ -64,9 +73,11 @@ class Comparison:
         flags: dict[str, Any] | None = None,
         keys: Keys | None = None,
     ) -> None:
-        self.runner, self.critical, self.flags, self.keys = runner, critical, flags or {}, keys or Keys()
+        self.runner, self.critical, self.flags = runner, critical, flags or {}
+        general, task = self.flagged(runner.config.gate), runner.options.get("task")
+        self.keys = replace(keys or Keys(), metrics=(*general.metrics, *general.floors))
         logs = [read_side(runner, reference, self.keys) for reference in (baseline, candidate)]
-        runs, unpaired = match_tasks(*logs)
+        runs, unpaired = match_tasks(logs[0], logs[1], task)
         self.reasons: list[Reason] = [*unpaired, *(reason for log in logs for reason in log.reasons)]
         self.pairs: list[Pair] = []
         self.calibrations: list[Calibration] = []
@@ -84,14 +95,16 @@ class Comparison:
     def _add(self, old: Run, new: Run, lower_is_better: list[str]) -> None:
         check_comparable(old, new)
         spec = self._spec(new)
-        judged, policy = self._as_scored(old, new, spec)
+        judged = self._judged(old, new)
         main = main_metric(judged.baseline, judged.candidate, self.keys.score)
-        lower = [SCORE if metric == main else metric for metric in lower_is_better]
-        policy = self.flagged(replace(policy, lower_is_better=(*policy.lower_is_better, *dict.fromkeys(lower))))
+        lower = [*lower_is_better, *_metrics(old, new, lambda scorer: scorer.get("lower_is_better", ()))]
+        config = self.runner.config
+        policy = overridden(config.gate, spec.gate, config.place / "tasks" / new.task / "gate")
+        policy = for_task(policy, spec, [SCORE if metric == main else metric for metric in lower])
         pair = Pair(
             with_score(judged.baseline, main),
             with_score(judged.candidate, main),
-            policy,
+            self.flagged(policy),
             "smoke" if spec.smoke else "task",
             self._cluster(new, spec),
             {SCORE if metric == main else metric: why for metric, why in judged.uncalibrated.items()},
@@ -111,20 +124,15 @@ class Comparison:
         ready = ready_task(run.task, config.root) if run.manifest else None
         return TaskSpec(data=run.task, smoke=bool(ready and ready.get("smoke")))
 
-    def _as_scored(self, old: Run, new: Run, spec: TaskSpec) -> tuple[JudgedPair, Policy]:
-        """A judge's calibration and a function's direction are not in a run, so they come from the config."""
-        config = self.runner.config
-        scorers = [scorer for run in (old, new) if run.manifest for scorer in run.manifest.scorers]
-        kinds = {scorer.get("type") for scorer in scorers}
-        if kinds & {"judge", "python"} and new.task in config.tasks:
+    def _judged(self, old: Run, new: Run) -> JudgedPair:
+        """Only the config can tell whether a stored run's judge is calibrated."""
+        metrics = _metrics(old, new, lambda scorer: [SCORE] if scorer["type"] == "judge" else [])
+        if metrics and new.task in self.runner.config.tasks:
             task = whole_task(self.runner, new.task)
-            if all(scorer in self.runner.scoring(task).manifest() for scorer in scorers):
-                return judge_pair(self.runner, task, old, new), policy_of(self.runner, task)
-        judged = JudgedPair(old, new)
-        if "judge" in kinds:
-            why = "the config has no task with this judge, so its calibration is unknown"
-            judged.uncalibrated = dict.fromkeys(Pair(old, new, config.gate).metrics, why)
-        return judged, overridden(config.gate, spec.gate, config.place / "tasks" / new.task / "gate")
+            if self.runner.scoring(task).manifest() == _scorers(old, new):
+                return judge_pair(self.runner, task, old, new)
+        why = "the config has no task with this judge, so its calibration is unknown"
+        return JudgedPair(old, new, uncalibrated=dict.fromkeys(metrics, why))
 
     def _cluster(self, run: Run, spec: TaskSpec) -> str | None:
         key = self.keys.cluster or spec.cluster
@@ -135,6 +143,9 @@ class Comparison:
     def _check_reach(self) -> None:
         scopes = [Scope(set(pair.slices), set(pair.metrics)) for pair in self.pairs if pair.role == "task"]
         require(targets(convert(self.flags, Policy, Place())), scopes, Place())
+        for pair in self.pairs:
+            if pair.task in self.runner.config.tasks:
+                check_task_policy(self.runner, pair.task, [Scope(set(pair.slices), set(pair.metrics))])
         check_general_policy(self.runner, self.critical, scopes)
         self.reasons += self._unguarded(scopes)
 
@@ -147,3 +158,19 @@ class Comparison:
             if target.key in ("critical", "metrics", "floors") and not any(map(target.is_in, scopes)):
                 message = f"The config guards the {target.noun} {target.pattern}, which these results do not have."
                 yield from unmeasured(pair.policy, message)
+
+
+def _scorers(old: Run, new: Run) -> list[dict[str, Any]]:
+    manifest = new.manifest or old.manifest
+    return manifest.scorers if manifest else []
+
+
+def _metrics(old: Run, new: Run, pick: Callable[[dict[str, Any]], Iterable[str]]) -> list[str]:
+    """The metrics under which the runs hold what `pick` takes of each scorer: details, or `score` for its value."""
+    return [
+        metric
+        for place, scorer in enumerate(_scorers(old, new))
+        for own in pick(scorer)
+        for metric in ([scorer.get("name"), place == 0 and SCORE] if own == SCORE else [own])
+        if metric
+    ]

@@ -117,10 +117,7 @@ class _Trial:
             self._run_canary()
 
     def _check_first(self) -> None:
-        for model in (self.baseline, self.candidate):
-            _ = model.identity  # Refuses an unpinned server, or a missing file, before the other side has run.
-            for task in self.runner.tasks:
-                model.prompting(task)
+        self.runner.check([self.baseline, self.candidate])
         self.reasons += contamination(self.candidate, self.runner.tasks)
         self.reasons += [reason for task, policy in self.policies.items() for reason in unsampled_slices(task, policy)]
 
@@ -197,4 +194,5 @@ class _Trial:
 
             self._use(self.baseline)
             runs = canary_pairs(self.runner, self.baseline, self.candidate, self.runner.suite.canary)
-            self.pairs += [Pair(old, new, self.runner.config.gate, "canary") for old, new in runs]
+            policy = replace(self.runner.config.gate, lower_is_better=(), ranges={})
+            self.pairs += [Pair(old, new, policy, "canary") for old, new in runs]

@@ -38,7 +38,7 @@ def find_baseline(runner: Runner, reference: str | Path | None) -> tuple[Model, 
 
 def fingerprint(model: Model) -> str:
     """What makes this model the one that was gated, leaving out what differs from machine to machine."""
-    pinned, spec = model.backend.identity(), model.spec
+    pinned, spec = model.identity, model.spec
     weights = [pinned.weights_sha256 or [spec.source, spec.options.get("name")], pinned.adapter_sha256]
     text = [pinned.tokenizer_sha256, pinned.chat_template, pinned.template_args, spec.tasks]
     return digest([pinned.backend, weights, text, _own_options(spec) if spec.backend in _EMBEDDED else None])[:32]

@@ -6,6 +6,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
+from slmgate.config.spec import TaskSpec
 from slmgate.errors import ConfigError
 from slmgate.gating.pairs import cluster_of
 from slmgate.gating.reach import Scope, Target, require, targets
@@ -15,13 +16,19 @@ from slmgate.results.decision import Level, Reason
 from slmgate.runs.model import Model
 from slmgate.runs.runner import Runner
 from slmgate.runs.tasks import Task, prepare_tasks
-from slmgate.settings import Place, suggest
+from slmgate.settings import Place, convert, suggest
 
 
 def policy_of(runner: Runner, task: Task, critical: Sequence[str] = ()) -> Policy:
     """A task's policy, with the slices named on the command line and what its scorers say of their metrics."""
-    lower = dict.fromkeys([*task.policy.lower_is_better, *sorted(runner.scoring(task).lower_is_better)])
-    return replace(with_critical(task.policy, critical), lower_is_better=tuple(lower))
+    return with_critical(for_task(task.policy, task.spec, sorted(runner.scoring(task).lower_is_better)), critical)
+
+
+def for_task(policy: Policy, spec: TaskSpec, lower_is_better: Sequence[str]) -> Policy:
+    """What `gate` says of the scale and direction of the other tasks' scores does not hold for a smoke task."""
+    if spec.smoke:
+        policy = replace(policy, ranges={}, lower_is_better=tuple(spec.gate.get("lower_is_better", ())))
+    return replace(policy, lower_is_better=tuple(dict.fromkeys([*policy.lower_is_better, *lower_is_better])))
 
 
 def with_critical(policy: Policy, critical: Sequence[str]) -> Policy:
@@ -31,22 +38,33 @@ def with_critical(policy: Policy, critical: Sequence[str]) -> Policy:
 def check_policy(runner: Runner, critical: Sequence[str]) -> None:
     scopes = {task: _scope(runner, task) for task in runner.tasks}
     for task, scope in scopes.items():
-        own = (target for target in targets(task.policy) if target.pattern in task.spec.gate.get(target.key, ()))
-        require(own, [scope], task.place / "gate")
+        if task.name in runner.config.tasks:
+            check_task_policy(runner, task.name, [scope])
         _check_cluster(task)
     check_general_policy(runner, critical, [scope for task, scope in scopes.items() if not task.spec.smoke])
+
+
+def check_task_policy(runner: Runner, name: str, scopes: list[Scope]) -> None:
+    """A task's own `gate` must apply to the examples at hand or, failing that, to its whole dataset."""
+    place = runner.config.place / "tasks" / name / "gate"
+    own = convert(runner.config.tasks[name].gate, Policy, place)
+    require(targets(own), chain(scopes, _whole_scopes(runner, [name])), place)
 
 
 def check_general_policy(runner: Runner, critical: Sequence[str], scopes: list[Scope]) -> None:
     """A flag must apply to the work at hand; the config's `gate`, to that or to any task in the config."""
     config = runner.config
     require((Target("critical", pattern) for pattern in critical), scopes, Place())
-    others = (_scope(runner, whole_task(runner, name)) for name, spec in config.tasks.items() if not spec.smoke)
+    others = _whole_scopes(runner, [name for name, spec in config.tasks.items() if not spec.smoke])
     require(targets(config.gate), chain(scopes, others), config.place / "gate")
 
 
 def whole_task(runner: Runner, name: str) -> Task:
     return prepare_tasks(runner.config, {"task": name, "split": "all"})[0]
+
+
+def _whole_scopes(runner: Runner, names: list[str]) -> Iterator[Scope]:
+    return (_scope(runner, whole_task(runner, name)) for name in names)
 
 
 def _scope(runner: Runner, task: Task) -> Scope:

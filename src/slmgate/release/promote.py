@@ -34,18 +34,19 @@ class _Record(Struct, frozen=True):
 
 def promote(model: str | Path, *, config: str | Path | None = None) -> Lock:
     """Writes slmgate.lock. Every task on which the model was gated must last have passed, or only warned."""
-    with Runner({"config": config, "allow_unpinned": True}) as runner:
+    with Runner({"config": config, "allow_unpinned": True, "resume": True}) as runner:
         promoted = runner.model(model)
-        tasks = _read(_record_path(runner, promoted))
+        tasks = _read(record := _record_path(runner, promoted))
         if not tasks:
             raise UsageError(f"{promoted.name}, as it is now, has not been gated. Run `slmgate gate` on it first.")
         for task, gated in tasks.items():
             if gated.decision not in _PROMOTABLE:
                 raise UsageError(
                     f"{promoted.name} cannot be promoted: on {gated.n:,} examples of {task}, its gate against "
-                    f"{gated.baseline} ended in {gated.decision!r}. Only a gate on at least as many can lift that."
+                    f"{gated.baseline} ended in {gated.decision!r}. A gate on at least as many can lift that. "
+                    f"If that task no longer counts, delete {record}."
                 )
-        identity = promoted.backend.identity()
+        identity = promoted.identity
         lock = Lock(
             model=promoted.name,
             weights_sha256=identity.weights_sha256,

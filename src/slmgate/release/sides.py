@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from slmgate.errors import DataError, UsageError
 from slmgate.gating.wording import some
-from slmgate.interop.logs import Keys, Log
+from slmgate.interop.logs import NO_SCORE, UNNAMED_TASK, Keys, Log
 from slmgate.interop.reading import read_log
 from slmgate.records import SCORE, Example, Run
 from slmgate.results.decision import Reason
@@ -34,11 +34,13 @@ def read_side(runner: Runner, reference: str | Path, keys: Keys) -> Log:
     raise UsageError(f"{reference} is neither a file nor the id of a stored run.{hint}")
 
 
-def match_tasks(baseline: Log, candidate: Log) -> tuple[list[tuple[Run, Run]], list[Reason]]:
-    """Lone runs pair up whatever their tasks are called; more of them, by task."""
+def match_tasks(baseline: Log, candidate: Log, only: str | None) -> tuple[list[tuple[Run, Run]], list[Reason]]:
+    """Lone runs pair up whatever their tasks are called; more of them, by task. `only` picks or names one task."""
+    if only:
+        baseline, candidate = _only(baseline, only), _only(candidate, only)
     if len(baseline.runs) == len(candidate.runs) == 1:
         old, new = baseline.runs[0], candidate.runs[0]
-        task = old.task if old.manifest and not new.manifest else new.task
+        task = old.task if new.task == UNNAMED_TASK or (old.manifest and not new.manifest) else new.task
         return [(replace(old, task=task), replace(new, task=task))], []
     olds, news = _by_task(baseline), _by_task(candidate)
     if olds.keys().isdisjoint(news):
@@ -49,6 +51,13 @@ def match_tasks(baseline: Log, candidate: Log) -> tuple[list[tuple[Run, Run]], l
         for task in sorted(tasks)
     ]
     return [(olds[task], news[task]) for task in olds if task in news], unpaired
+
+
+def _only(log: Log, task: str) -> Log:
+    runs = [replace(run, task=task) for run in log.runs if run.task == task or len(log.runs) == 1]
+    if not runs:
+        raise UsageError(f"--task: {log.runs[0].model} has no run of {task!r}. {suggest(task, _by_task(log))}")
+    return replace(log, runs=runs)
 
 
 def _by_task(log: Log) -> dict[str, Run]:
@@ -93,21 +102,22 @@ def _disagreements(first: Example, second: Example) -> Iterator[str]:
 
 
 def main_metric(old: Run, new: Run, asked: str | None) -> str:
-    """The metric that stands as `score`: the one asked for, else `score`, else the baseline's first that both have."""
+    """The metric that stands as `score`: the one asked for, else `score`, else the baseline's first from 0 to 1."""
     olds, news = (dict.fromkeys(name for o in run.outcomes for name in o.scores) for run in (old, new))
     for run, names in ((old, olds), (new, news)):
-        if not names and not run.manifest and all(o.error == "its row has no score" for o in run.outcomes):
+        if not names and not run.manifest and all(o.error == NO_SCORE for o in run.outcomes):
             raise DataError(f"{run.model}: no row has a {asked or SCORE!r}. --score-key names another key.")
     if asked and asked not in olds | news:
         raise UsageError(f"--score-key: {new.task} has no metric {asked!r}. {suggest(asked, olds | news)}")
     if asked or old.manifest or new.manifest or SCORE in olds | news:
         return asked or SCORE
-    return next((name for name in olds if name in news), next(iter(olds | news), SCORE))
+    unscaled = {name for o in old.outcomes for name, value in o.scores.items() if not 0 <= value <= 1}
+    return min(olds | news, key=lambda name: (name in unscaled, name not in news), default=SCORE)
 
 
 def with_score(run: Run, metric: str) -> Run:
-    """The run with `metric` as its `score`. A side that has no such metric keeps the `score` that it has."""
-    if metric == SCORE or not any(metric in outcome.scores for outcome in run.outcomes):
+    """The run with `metric` as its `score`. A stored run keeps its own against a file that calls it otherwise."""
+    if metric == SCORE or (run.manifest and not any(metric in outcome.scores for outcome in run.outcomes)):
         return run
     renamed = (
         {SCORE if name == metric else name: value for name, value in outcome.scores.items() if name != SCORE}

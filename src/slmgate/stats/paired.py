@@ -36,13 +36,13 @@ def estimate(differences: Floats, method: Method, seed: int = 0, clusters: Indic
         sums, sizes = _by_cluster(differences, clusters)
         order = np.lexsort((sizes, sums))
         counts = n if clusters is None else resampled_sums(sizes[order], seed)
-        return _percentiles(resampled_sums(sums[order], seed) / counts)
+        return percentiles(resampled_sums(sums[order], seed) / counts)
     effect = design_effect(differences, clusters)
     if method == "tango":
         return _score_estimate(np.sum(differences < 0) / effect, np.sum(differences > 0) / effect, n / effect)
     if effect > 1 or n >= NORMAL_FROM:
         return _padded_normal(differences, effect)
-    return _percentiles(resampled_sums(np.sort(np.append(differences, [-1, 1])), seed) / (n + 2))
+    return percentiles(resampled_sums(np.sort(np.append(differences, [-1, 1])), seed) / (n + 2))
 
 
 def signs(differences: Floats, clusters: Indices | None = None) -> tuple[int, int]:
@@ -89,7 +89,7 @@ def _padded_normal(differences: Floats, effect: float) -> Estimate:
     return Estimate(lo, hi, normal_tail(-mean / error), normal_tail(mean / error))
 
 
-def _percentiles(means: Floats) -> Estimate:
+def percentiles(means: Floats) -> Estimate:
     means = np.sort(means.round(DECIMALS))
     tail = RESAMPLES // 40
     spread = float(means.std())

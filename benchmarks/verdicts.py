@@ -1,0 +1,69 @@
+"""How often the gate's statistics are wrong. Name sections to run only those: `verdicts.py graded early`."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support import simulations as sim
+
+
+def table(title, headers, rows):
+    print(f"\n{title}\n\n| {' | '.join(headers)} |\n|{'---|' * len(headers)}")
+    for row in rows:
+        print(f"| {' | '.join(f'{cell:.1%}' if isinstance(cell, float) else cell for cell in row)} |", flush=True)
+
+
+def coverage_table(title, first, rates_by_name):
+    """`rates_by_name` holds, for each size, the true difference, the coverage, and how often the verdict reassures."""
+    rows = (
+        [name, *(own[1] for own in rates), max(own[2] for own in rates) if rates[0][0] < -0.029 else "-"]
+        for name, rates in rates_by_name
+    )
+    table(title, [first, *(f"n = {n}" for n in sim.SIZES), "drop missed, at worst"], rows)
+
+
+def binary():
+    rates = (
+        (f"{loss:.0%}, {gain:.0%}", [(gain - loss, *sim.binary_error_rates(n, loss, gain)) for n in sim.SIZES])
+        for loss, gain in sim.RATES
+    )
+    coverage_table("Coverage for scores of 0 or 1, exact", "lost, gained", rates)
+
+
+def graded():
+    rates = ((shape, [sim.graded_error_rates(n, shape, 10_000) for n in sim.SIZES]) for shape in sim.SHAPES)
+    coverage_table("Coverage for graded scores, 10,000 trials", "differences", rates)
+
+
+def clusters():
+    cases = [(count, size, together) for count, size in ((10, 30), (40, 10)) for together in (0.0, 0.5, 1.0)]
+    rows = ([f"{c} of {s}", together, *sim.clustered_coverage(c, s, together, 2_000)] for c, s, together in cases)
+    table("Coverage with clusters, 2,000 trials", ["clusters", "losses by whole cluster", "with key", "without"], rows)
+
+
+def blocks():
+    rows = (
+        [f"{slices} of {size}", *(sim.block_rate(slices, size, rate, rate, 1_000) for rate in (0.05, 0.25))]
+        for slices, size in ((20, 60), (100, 40))
+    )
+    table("Blocks of an equal model, 1,000 trials", ["critical slices", "5% lost and gained", "25%"], rows)
+
+
+def early():
+    rows = (
+        [f"{loss:.0%}, {gain:.0%}", *sim.early_stopping(loss, gain, 1_000)]
+        for loss, gain in ((0.18, 0.03), (0.12, 0.10), (0.10, 0.10))
+    )
+    table("Stopping early, 1,000 trials", ["lost, gained", "median share used", "stopped early", "blocked"], rows)
+
+
+def explanations():
+    rows = ([cause, sim.explanation_rate(cause, 200)] for cause in [*sim.CAUSES, "none"])
+    table("Explanations, 200 trials", ["planted cause", "named"], rows)
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (binary, graded, clusters, blocks, early, explanations)}
+    for name in sys.argv[1:] or sections:
+        sections[name]()

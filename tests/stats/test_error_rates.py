@@ -1,0 +1,45 @@
+"""The promised error rates, on fewer trials than benchmarks/verdicts.py takes."""
+
+import pytest
+from support import simulations as sim
+
+
+@pytest.mark.parametrize(("loss", "gain"), sim.RATES)
+def test_binary_intervals_cover_and_a_drop_seldom_reassures(loss, gain):
+    for n in sim.SIZES[:-1]:
+        covered, reassured = sim.binary_error_rates(n, loss, gain)
+        assert covered >= 0.93
+        assert reassured <= 0.025 or loss - gain < 0.029
+
+
+@pytest.mark.parametrize("shape", sim.SHAPES)
+def test_graded_intervals_cover(shape):
+    for n in (50, 100):
+        truth, covered, reassured = sim.graded_error_rates(n, shape, 1000)
+        assert covered >= 0.93
+        assert reassured <= 0.025 or truth > -0.029
+
+
+def test_clustered_intervals_cover_where_plain_ones_do_not():
+    with_key, without = sim.clustered_coverage(40, 10, together=1.0, trials=300)
+    assert with_key >= 0.93 > without
+
+
+@pytest.mark.parametrize(("slices", "size"), [(20, 60), (100, 40)])
+def test_an_equal_model_is_seldom_blocked(slices, size):
+    assert sim.block_rate(slices, size, 0.05, 0.05, trials=100) <= 0.10
+
+
+def test_a_large_drop_stops_early_and_one_within_tolerance_does_not():
+    used, _, blocked = sim.early_stopping(0.18, 0.03, trials=60)
+    assert (used <= 0.15, blocked) == (True, 1)
+    assert sim.early_stopping(0.12, 0.10, trials=60)[1] == 0
+
+
+@pytest.mark.parametrize("cause", sim.CAUSES)
+def test_a_planted_cause_is_named(cause):
+    assert sim.explanation_rate(cause, trials=10) >= 0.9
+
+
+def test_chance_is_seldom_named():
+    assert sim.explanation_rate("none", trials=30) <= 0.1
