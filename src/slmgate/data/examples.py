@@ -18,6 +18,7 @@ from slmgate.settings import suggest
 
 INPUT_KEYS = ("input", "messages", "conversations", "prompt", "question", "text")
 EXPECTED_KEYS = ("expected", "gold", "answer")
+SLICE_SEPARATOR = re.compile(r"[,;|\n]")
 _OWN_KEYS = ("id", "input", "expected", "slices", "source", "label_version", "heldout")
 _JSON_KEYS = ("tools", "check", "choices")
 _SHEET_ERROR = re.compile(r"#(N/A|REF!|NAME\?|VALUE!|DIV/0!|NUM!|NULL!|SPILL!)")
@@ -179,7 +180,7 @@ def slice_names(listed: Any, columns: dict[str, Any]) -> tuple[str, ...]:
     if isinstance(listed, dict):
         listed, columns = None, {**listed, **columns}
     if isinstance(listed, str):
-        listed = re.split(r"[,;|\n]", listed)
+        listed = SLICE_SEPARATOR.split(listed)
     names = {label(name, "slice") for name in _as_list(listed)}
     for column, values in columns.items():
         names.update(f"{column}:{text}" for value in _as_list(values) if (text := label(value, column)))

@@ -19,7 +19,6 @@ from slmgate.data.phrases import NGRAM, Phrases, Question, index_phrases
 from slmgate.data.training import Chunk, chunks, training_files
 from slmgate.data.words import Words
 from slmgate.errors import DataError, UsageError
-from slmgate.progress import track
 from slmgate.records import Dataset
 from slmgate.results.overlap import Match, Occurrence
 
@@ -132,8 +131,7 @@ def _search_files(phrases: Phrases, files: list[Path], executor: Executor | None
     yield from map(partial(search_chunk, phrases), islice(pieces, 8))
     if following := next(pieces, None):
         with ProcessPoolExecutor(_WORKERS, initializer=_start_worker, initargs=(phrases,)) as pool:
-            searched = _in_order(pool, _search_in_worker, chain([following], pieces))
-            yield from track(searched, "Chunks searched", sum(file.stat().st_size for file in files) // size)
+            yield from _in_order(pool, _search_in_worker, chain([following], pieces))
 
 
 def _in_order(executor: Executor, search: Callable[[Chunk], Searched], pieces: Iterator[Chunk]) -> Iterator[Searched]:

@@ -81,6 +81,8 @@ class Registry:
             raise _edited(name, version, path, f"its record is unreadable ({error})") from None
         if meta.format > FORMAT:
             raise DataError(f"{path} was written by a newer slmgate. Upgrade to read it.")
+        if meta.version != version:
+            raise _edited(name, version, path, f"it is the record of version {meta.version}")
         return meta
 
     def load(self, name: str, version: int) -> Dataset:

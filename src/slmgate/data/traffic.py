@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from slmgate.data.examples import input_id
+from slmgate.data.examples import SLICE_SEPARATOR, input_id
 from slmgate.data.selection import draw, question_key
 from slmgate.records import OVERALL, Example, digest
 
@@ -52,7 +52,9 @@ def sheet_row(example: Example) -> dict[str, Any]:
         "id": f"sample-{input_id(example.input)}",
         "input": example.input,
         "expected": None,
-        "slices": list(example.slices),
+        "slices": list(example.slices)
+        if any(map(SLICE_SEPARATOR.search, example.slices))
+        else "; ".join(example.slices),
         "source": example.source or "traffic",
         **logged,
         **example.extra,

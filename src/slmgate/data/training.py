@@ -14,11 +14,13 @@ from slmgate.files import delimited_rows, json_rows
 from slmgate.files.rows import READERS, Reading, check_file, read_rows, row_error
 from slmgate.files.text import HEAD_BYTES, encoding_of, format_of, open_bytes
 from slmgate.limits import MAX_LINE_BYTES
+from slmgate.progress import log
 
 Kind = Literal["text", "json_lines", "json_rows", "delimited_rows", "workbook_rows", "parquet_rows"]
 
 STREAMED = Reading(bounded=False)
 _LOOK_AHEAD_BYTES = 2**14
+_WORTH_TELLING_MB = 100
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ def kind_of(path: Path) -> Kind:
 
 
 def chunks(path: Path, size: int) -> Iterator[Chunk]:
+    if (megabytes := path.stat().st_size // 10**6) >= _WORTH_TELLING_MB:
+        log.info("Searching %s (%s MB)", path, f"{megabytes:,}")
     kind = kind_of(path)
     return _line_chunks(path, kind, size) if kind in ("text", "json_lines") else _row_chunks(path, kind, size)
 

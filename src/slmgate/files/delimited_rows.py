@@ -15,6 +15,7 @@ from slmgate.limits import MAX_LINE_BYTES
 _TITLE_LINES = 12
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 20_000
+_PLAIN_HEADER = re.compile(r'[\w ".-]++([,;\t|])(?! )[\w ".-]++(?:\1[\w ".-]*+)*+')
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 
 
@@ -44,10 +45,12 @@ def read_cells(path: Path, reading: Reading) -> Iterator[Line]:
 
 
 def _separator(path: Path, sample: str) -> str:
+    """A first line of bare names says it. Under a title, or with no header, it is sniffed."""
+    top = sample.lstrip("\n").split("\n")[:_TITLE_LINES]
+    if names := _PLAIN_HEADER.fullmatch(top[0]):
+        return names[1]
     from clevercsv import Detector
 
-    # A separator is in the header, so one that the first lines lack is only part of a text.
-    top = "".join(sample.split("\n")[:_TITLE_LINES])
-    candidates = [separator for separator in ",;\t|" if separator in top]
-    dialect = Detector().detect(sample, delimiters=candidates) if candidates else None
+    candidates = [mark for mark in ",;\t|" if any(mark in line for line in top)]
+    dialect = Detector().detect(sample.replace("\0", ""), delimiters=candidates) if candidates else None
     return (dialect and dialect.delimiter) or ("," if format_of(path) == ".csv" else "\t")

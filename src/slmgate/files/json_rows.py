@@ -14,8 +14,15 @@ from slmgate.files.text import HEAD_BYTES, decoded_lines, format_of, open_bytes
 from slmgate.limits import MAX_LINE_BYTES, MAX_NESTING, MAX_UNPACKED_BYTES
 
 _TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep."
-_LISTS = ("data", "examples", "rows")
-_OPENS_DOCUMENT = re.compile(rf'\s*(\[|\{{ *[\r\n]|\{{ *"({"|".join(_LISTS)})" *: *\[ *[\r\n])')
+_LISTS = ("data", "examples")
+_OPENS_DOCUMENT = re.compile(
+    rf"""\s*+(
+        \[(?![^\n]*\]\s*\n\[)  # an array, unless each line is one
+        | \{{[ ]*[\r\n]  # an indented object
+        | \{{[ ]*"({"|".join(_LISTS)})"[ ]*:[ ]*\[(?![^\n]*\}}\s*\n\{{)  # a wrapped array, unless each line is one
+    )""",
+    re.VERBOSE,
+)
 
 _decode = msgspec.json.Decoder().decode
 _decode_document = msgspec.json.Decoder(list[msgspec.Raw] | dict[str, msgspec.Raw]).decode
@@ -35,7 +42,7 @@ def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
 
 def is_document(head: bytes) -> bool:
     """Whether a file that starts so is one JSON value, and not one to a line. Its suffix does not tell."""
-    return bool(_OPENS_DOCUMENT.match(head[:4096].decode(json.detect_encoding(head), "ignore")))
+    return bool(_OPENS_DOCUMENT.match(head[: 2**18].decode(json.detect_encoding(head), "ignore")))
 
 
 def _document_rows(path: Path, text: str) -> Iterator[SourceRow]:

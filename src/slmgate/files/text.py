@@ -3,6 +3,7 @@
 import importlib
 import io
 import math
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from slmgate.limits import MAX_LINE_BYTES, MAX_UNPACKED_BYTES
 from slmgate.progress import log
 
 HEAD_BYTES = 4 * 2**20
-UNPACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "zstandard"}
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+UNPACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD}
 # What Windows and spreadsheets save. Among all encodings, a few accented letters fit too many.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb18030", "cp932", "cp949"]
 
@@ -75,11 +77,17 @@ def encoding_of(path: Path, head: bytes) -> str:
     matches = from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     if not matches:
         raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    match = max(matches, key=lambda match: "utf_8" in match.could_be_from_charset)
-    if not match.encoding.startswith("utf"):
+    match = max(matches, key=_preference)
+    encoding = "cp1252" if _preference(match) == (False, True) else match.encoding
+    if not encoding.startswith("utf"):
         sample = next((word[:40] for word in str(match).split() if not word.isascii()), "")
-        log.warning("%s was read as %s. If %r looks wrong, save the file as UTF-8.", path, match.encoding, sample)
-    return match.encoding
+        log.warning("%s was read as %s. If %r looks wrong, save the file as UTF-8.", path, encoding, sample)
+    return encoding
+
+
+def _preference(match: Any) -> tuple[bool, bool]:
+    """A few accented letters are also valid Chinese or Japanese, so a tie goes to the likelier encoding."""
+    return "utf_8" in match.could_be_from_charset, "cp1252" in match.could_be_from_charset and match.chaos < 0.1
 
 
 def text_lines(path: Path, encoding: str | None = None, bounded: bool = True) -> Iterator[str]:
