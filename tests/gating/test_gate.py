@@ -257,3 +257,20 @@ class TestPromotion:
         lock.write_text(json.dumps({**json.loads(lock.read_text()), "format": 2}))
         with pytest.raises(ConfigError, match=r"slmgate\.lock cannot be read"):
             slmgate.gate("bad")
+
+
+def test_exports_and_packs_compare_as_their_runs_do(team, cli, project):
+    team.examples[0]["input"] = "=1+1\r\n"
+    team.write()
+    decision = slmgate.gate("bad")
+    (old,), (new,) = decision.baseline.runs, decision.candidate.runs
+    slmgate.export(old, output="old.jsonl")
+    slmgate.export(new, output="new.csv")
+    cli("pack", old, "--output", "old.slmpack")
+    for sides in (("old.jsonl", new), (old, "new.csv"), ("old.slmpack", new)):
+        assert slmgate.compare(*sides).rows == decision.rows
+
+
+def test_a_range_for_files_does_not_shrink_our_own_scores(team):
+    team.write(gate={"baseline": "prod", "ranges": {"score": [0, 100]}})
+    assert row_of(slmgate.gate("bad")).candidate == 0.75

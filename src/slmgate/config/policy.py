@@ -1,6 +1,5 @@
 """The `gate` section: what blocks a release."""
 
-from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
@@ -56,11 +55,9 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """What a metric's change is multiplied by to make a loss negative."""
         return -1 if any(matches(metric, pattern) for pattern in self.lower_is_better) else 1
 
-    def merit(self, metric: str, scores: Mapping[str, float]) -> float:
-        """An example's score from 0 (worst) to 1 (best), or NaN if it has none."""
-        lowest, highest = self.ranges.get(metric, (0, 1))
-        share = (scores.get(metric, float("nan")) - lowest) / (highest - lowest)
-        return share if self.sign(metric) > 0 else 1 - share
+    def merit(self, metric: str, score: float | None) -> float:
+        """A score from 0 (worst) to 1 (best), or NaN for none."""
+        return float("nan") if score is None else score if self.sign(metric) > 0 else 1 - score
 
     def bounds(self, slice: str) -> tuple[float, int]:
         """A slice's `max_drop` and `min_slice`. Its own name wins over a pattern, and the last pattern wins."""

@@ -45,11 +45,10 @@ class EarlyStop:
 
     def _best_case(self, metric: str, old: Outcome, new: Outcome) -> float:
         """The example's gain, with a missing score taken in the candidate's favour."""
-        before, after = self._policy.merit(metric, old.scores), self._policy.merit(metric, new.scores)
+        before, after = (self._policy.merit(metric, outcome.scores.get(metric)) for outcome in (old, new))
         if isnan(before) and isnan(after) and old.scores and new.scores:
             return 0.0  # The metric does not apply to this example.
-        gain = (1.0 if isnan(after) else after) - (0.0 if isnan(before) else before)
-        return min(max(gain, -1.0), 1.0)
+        return (1.0 if isnan(after) else after) - (0.0 if isnan(before) else before)
 
     def _reason(self, metric: str, slice: str) -> Reason:
         message = (

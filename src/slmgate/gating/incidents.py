@@ -27,23 +27,22 @@ def incident_reasons(pair: Pair, ask_again: AskAgain = lambda _: None) -> Iterat
         return
     ids = defaultdict(list)
     for place in pair.slices[INCIDENT]:
-        old, new = pair.outcomes[place]
-        ids[_fate(pair, old, new, ask_again)].append(new.example.id)
+        ids[_fate(pair, place, ask_again)].append(pair.outcomes[place][1].example.id)
     for fate, (level, rule, text) in _FATES.items():
         if ids[fate]:
             message = f"{pair.task}: {text.format(count(len(ids[fate]), 'incident example'))}: {some(ids[fate])}."
             yield Reason(level=level, rule=rule, task=pair.task, metric=SCORE, slice=INCIDENT, message=message)
 
 
-def _fate(pair: Pair, old: Outcome, new: Outcome, ask_again: AskAgain) -> str | None:
-    passing = pair.policy.incident_pass
-    before, after = pair.policy.merit(SCORE, old.scores), pair.policy.merit(SCORE, new.scores)
+def _fate(pair: Pair, place: int, ask_again: AskAgain) -> str | None:
+    passing, score = pair.policy.incident_pass, pair.columns[SCORE]
+    before, after = (pair.policy.merit(SCORE, side[place]) for side in (score.baseline, score.candidate))
     if isnan(before - after) or after >= passing:
         return None
     if before < passing and before - after < CLEAR_LOSS:
         return "open"
-    again = ask_again(new.example)
+    again = ask_again(pair.outcomes[place][1].example)
     if again and again.error:
         return "unasked"
     # A pairwise judge gives one answer alone no score, which leaves the first verdict standing.
-    return "unsteady" if again and pair.policy.merit(SCORE, again.scores) >= min(passing, before) else "lost"
+    return "unsteady" if again and pair.policy.merit(SCORE, again.scores.get(SCORE)) >= min(passing, before) else "lost"

@@ -125,11 +125,17 @@ class Pair:
         return columns
 
     def _column(self, metric: str) -> Column:
-        old = scaled(np.array([o.scores.get(metric, np.nan) for o, _ in self.outcomes], float), metric, self.policy)
-        new = scaled(np.array([o.scores.get(metric, np.nan) for _, o in self.outcomes], float), metric, self.policy)
+        old, new = self._scores(metric, 0), self._scores(metric, 1)
         # A detail such as a field may apply to some examples only; the score applies to all.
         applies = ~(np.isnan(old) & np.isnan(new)) | self._unscored | (metric == SCORE)
         return Column(old, new, applies, self.policy.sign(metric))
+
+    def _scores(self, metric: str, side: int) -> Floats:
+        scores = np.array([both[side].scores.get(metric, np.nan) for both in self.outcomes], float)
+        # Our own scorers always give 0 to 1, whatever range the policy states for files.
+        ours = (self.baseline, self.candidate)[side].manifest
+        lowest, highest = (0, 1) if ours else self.policy.ranges.get(metric, (0, 1))
+        return np.asarray((scores - lowest) / (highest - lowest), float).round(DECIMALS)
 
     @cached_property
     def _unscored(self) -> NDArray[np.bool_]:
@@ -143,11 +149,6 @@ class Pair:
             f"{outcome.scores[metric]:g}, outside {lowest:g} to {highest:g}. Give its scale as "
             f"`gate.ranges: {{{metric}: [LOW, HIGH]}}` in the config, or to `compare` as --range LOW HIGH."
         )
-
-
-def scaled(values: Floats, metric: str, policy: Policy) -> Floats:
-    lowest, highest = policy.ranges.get(metric, (0, 1))
-    return ((values - lowest) / (highest - lowest)).round(DECIMALS)
 
 
 def cluster_of(example: Example, key: str) -> str | None:

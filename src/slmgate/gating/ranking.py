@@ -7,7 +7,6 @@ from math import isfinite
 import numpy as np
 
 from slmgate.config.policy import Policy
-from slmgate.gating.pairs import scaled
 from slmgate.gating.rows import paired_row
 from slmgate.records import OVERALL, SCORE, Run
 from slmgate.results.decision import Rank
@@ -23,7 +22,7 @@ def rank(runs: list[Run], policy: Policy) -> list[Rank]:
 
 
 def _ranked(runs: list[Run], policy: Policy) -> Iterator[Rank]:
-    scores = [scaled(np.array([o.scores[SCORE] for o in r.outcomes if SCORE in o.scores]), SCORE, policy) for r in runs]
+    scores = [np.array([o.scores[SCORE] for o in run.outcomes if SCORE in o.scores]) for run in runs]
     merits = [policy.sign(SCORE) * float(own.mean()) if len(own) else -np.inf for own in scores]
     best, *rest = sorted(range(len(runs)), key=lambda place: -merits[place])
     for place in (best, *rest):

@@ -23,6 +23,8 @@ from slmgate.settings import suggest
 
 _ID_KEYS = ("id", "example_id", "sample_id", "question_id", "item_id")
 _SCORE_KEYS = (SCORE, "is_correct", "correct")
+_BARE_KEYS = {"id", SCORE, "slices"}
+_USUAL = Keys()
 _FINISHES = ("length", "context_overflow")
 
 
@@ -30,21 +32,29 @@ def read_score_rows(path: Path, rows: Iterable[SourceRow], keys: Keys) -> Log:
     """A `task` that all rows share names the task."""
     log = LogBuilder(path, keys)
     tasks = set()
+    usual = keys == _USUAL
     for row in rows:
         try:
-            log.add(_outcome(row, keys), row.line)
+            log.add(
+                _bare(row.values) if usual and row.values.keys() == _BARE_KEYS else _outcome(row.values, keys), row.line
+            )
         except ValueError as error:
             raise row_error(path, row.line, str(error)) from None
         tasks.add(str(row.values.get("task") or UNNAMED_TASK))
     return log.finish(tasks.pop() if len(tasks) == 1 else UNNAMED_TASK)
 
 
-def _outcome(row: SourceRow, keys: Keys) -> Outcome:
-    values = row.values
+def _bare(values: dict[str, Any]) -> Outcome:
+    """The commonest row, read in half the time."""
+    example, score = Example(_id(values, _USUAL), slices=_slices(values, _USUAL)), as_score(values[SCORE], SCORE)
+    return Outcome(example, error=NO_SCORE) if score is None else Outcome(example, scores={SCORE: score})
+
+
+def _outcome(values: dict[str, Any], keys: Keys) -> Outcome:
     example = Example(
         _id(values, keys),
         asked if isinstance(asked := values.get("input"), str | list) and _is_input(asked) else "",
-        values.get("expected") if row.typed else None,
+        values.get("expected"),
         _slices(values, keys),
         split="heldout" if values.get("split") == "heldout" or values.get("heldout") is True else "dev",
         extra=keyed_cluster(values, keys),

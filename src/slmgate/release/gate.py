@@ -194,5 +194,5 @@ class _Trial:
 
             self._use(self.baseline)
             runs = canary_pairs(self.runner, self.baseline, self.candidate, self.runner.suite.canary)
-            policy = replace(self.runner.config.gate, lower_is_better=(), ranges={})
+            policy = replace(self.runner.config.gate, lower_is_better=())
             self.pairs += [Pair(old, new, policy, "canary") for old, new in runs]

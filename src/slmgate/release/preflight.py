@@ -25,9 +25,9 @@ def policy_of(runner: Runner, task: Task, critical: Sequence[str] = ()) -> Polic
 
 
 def for_task(policy: Policy, spec: TaskSpec, lower_is_better: Sequence[str]) -> Policy:
-    """What `gate` says of the scale and direction of the other tasks' scores does not hold for a smoke task."""
+    """What `gate` says of the direction of the other tasks' scores does not hold for a smoke task."""
     if spec.smoke:
-        policy = replace(policy, ranges={}, lower_is_better=tuple(spec.gate.get("lower_is_better", ())))
+        policy = replace(policy, lower_is_better=tuple(spec.gate.get("lower_is_better", ())))
     return replace(policy, lower_is_better=tuple(dict.fromkeys([*policy.lower_is_better, *lower_is_better])))
 
 
@@ -48,6 +48,8 @@ def check_task_policy(runner: Runner, name: str, scopes: list[Scope]) -> None:
     """A task's own `gate` must apply to the examples at hand or, failing that, to its whole dataset."""
     place = runner.config.place / "tasks" / name / "gate"
     own = convert(runner.config.tasks[name].gate, Policy, place)
+    if own.baseline:
+        raise ConfigError(f"{place / 'baseline'}: a gate has one baseline for all its tasks. Name it in `gate`.")
     require(targets(own), chain(scopes, _whole_scopes(runner, [name])), place)
 
 
@@ -118,6 +120,6 @@ def contamination(candidate: Model, tasks: Sequence[Task]) -> Iterator[Reason]:
             message = (
                 f"{task.name}: {len(found):,} of {count(len(evaluated), 'example')} ({share:.1%}; up to "
                 f"{task.policy.max_overlap:.1%} only warns) are in the candidate's training data: "
-                f"{some([match.id for match in found])}. `slmgate overlap` shows where."
+                f"{some([match.id for match in found])}. The first is in {found[0].file}, line {found[0].line}."
             )
             yield Reason(level=level, rule="contamination", task=task.name, message=message)

@@ -97,8 +97,14 @@ def _disagreements(first: Example, second: Example) -> Iterator[str]:
         "doc_hash": (first.extra.get("doc_hash"), second.extra.get("doc_hash")),
     }
     for name, (one, other) in parts.items():
-        if one not in (None, "") and other not in (None, "") and type(one) is type(other) and one != other:
+        told = type(one) is type(other) and one is not None and "" not in (one, other)
+        if told and _unspaced(one) != _unspaced(other):
             yield name
+
+
+def _unspaced(value: object) -> object:
+    """A table changes a text's line ends, and guards it against formulas with a leading quote."""
+    return value.lstrip("'").split() if isinstance(value, str) else value
 
 
 def main_metric(old: Run, new: Run, asked: str | None) -> str:
