@@ -1,7 +1,6 @@
 """The letter that an answer chooses."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from msgspec import Meta
 from slmgate.records import Example, Score
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, expected_of
 from slmgate.scorers.statements import REACH, Statement, decisive, statements
-from slmgate.scorers.text import as_text, shown, turns
+from slmgate.scorers.text import as_text, composed, shown, turns
 
 Letters = frozenset[str]
 
@@ -28,7 +27,8 @@ _AND_OR = re.compile(
 _WORD_FOLLOWS = re.compile(r" +(?!(?:is|was|because|since|as|and|or|seems|fits|would be)\b)[\w\"]")
 _NEW_CLAUSE = re.compile(r"[)\]]? (?!or\b|and\b|are\b)[a-z]")
 _CUE = re.compile(
-    r"(?:\b(?:option|choice|letter|is|be|it['’]s|choose|pick|select|say|with|so|therefore|thus|hence)[,:]? |[(\[:] ?)$",
+    r"(?:\b(?:option|choice|letter|is|be|it['’]s|choose|pick|select|say|with|so|therefore|thus|hence)[,:]? "
+    r"|[a-z]{2}, |[(\[:] ?)$",
     re.I,
 )
 _SENTENCE_START = re.compile(r"(?:^|[.!?:\n])[\s\"]*$")
@@ -156,5 +156,5 @@ class Choice(Scorer):
 
 def _undecorated(text: str) -> str:
     """An emphasised letter gets brackets, since it is then no article."""
-    text = _DECORATION.sub(" ", _EMPHASISED.sub(r"(\1)", unicodedata.normalize("NFKC", text)))
+    text = _DECORATION.sub(" ", _EMPHASISED.sub(r"(\1)", composed(text, "NFKC")))
     return re.sub(r" (?=[.,:)])", "", re.sub(r"[ \t]+", " ", text)).strip()

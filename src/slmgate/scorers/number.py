@@ -46,6 +46,9 @@ _HEDGE = re.compile(rf"(?:[ %*]|[a-z]++ (?=or ))*+,? ?(?:or|to)(?: maybe| possib
 _BETWEEN = re.compile(rf"between \S*\d\S* and {CURRENCY}?$")
 _CLAUSE_END = re.compile(r"[.!?;](?:\s|$)|\n|,? \(|, |\s(?:because|since|which|as)\s")
 _SENTENCE_END = re.compile(r"[.!] |,? (?:because|since)\b| \(")
+_BEFORE_AN_ASIDE = re.compile(
+    r"\s*+(?:[^.\n]|\.\d)++[.\s*]++(?:Explanation|Reason(?:ing)?|Check|Verification|Note)\**:"
+)
 _EQUALS = re.compile(rf"=[ *]*+{CURRENCY}?$")
 _HEADING = re.compile(r"[.):] +\**[A-Z]")
 _DECLINES = re.compile(r"(?:it |that |there is )?(?:not?|none|unknown|undefined|impossible|cannot|can't)\b", re.I)
@@ -115,7 +118,7 @@ def _stated(text: str, point: str) -> Iterator[tuple[Statement, _Reading]]:
             found = _boxed(said[: closing(said, 0)], point)
         else:
             found = _leading(said, point, statement) or _in_words(said)
-            if not found and statement.final and statement.marker != "####":
+            if not found and statement.marker != "####" and (statement.final or _BEFORE_AN_ASIDE.match(said)):
                 found = _in_sentence(said, point)
         if found:
             yield statement, found

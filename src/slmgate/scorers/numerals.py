@@ -26,7 +26,7 @@ _NUMERAL = re.compile(
         (?: (?<!\d)(?P<over>\d++)/(?P<under>\d++)(?![.,]\d)
           | \\[dt]?frac\{{(?P<tex_over>-?\d++)\}}\{{(?P<tex_under>\d++)\}}
           | (?P<vulgar>{_VULGAR}) )
-      | (?P<digits>\d{{1,3}}(?:\ \d{{3}}(?![\d/]))++(?:[.,]\d++)?|\d++(?:[.,'’]\d++)*+|(?<![.)])\.\d++)
+      | (?P<digits>\d{{1,3}}(?:\ \d{{3}}(?![\d/]|-[a-z]))++(?:[.,]\d++)?|\d++(?:[.,'’]\d++)*+|(?<![.)])\.\d++)
         (?: [eE](?P<ten>[-+]?\d++)
           | \ ?(?:[x×*·]|\\times|\\cdot)\ ?10{_EXPONENT.replace("NAME", "times_ten")}
           | {_EXPONENT.replace("NAME", "power")} )?
@@ -36,6 +36,7 @@ _NUMERAL = re.compile(
 )
 _SPELLINGS = {"−": "-", "–": "-", "⁄": "/", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "{,}": ",", ",\\!": ","}
 _SPELLINGS |= {"\\,": " ", "\\$": "$", "\\%": "%"}
+_SIGN_IN_WORDS = re.compile(r"(?:\b[Nn]egative|(?:^|(?<=\bis )|(?<=[:=] ))minus) (?=\d)")
 _UNIT = r"[^\d()<>≤≥~+-]{0,12}"
 _BEFORE_AMOUNT = re.compile(
     rf"\s*+(?P<open>\()?(?P<minus>-)?\+?(?:[A-Z]{{1,3}}|(?i:rs|fr|kr|usd|eur)\.?)?{CURRENCY}?\s*"
@@ -51,11 +52,11 @@ class Numeral(NamedTuple):
 
 
 def respelled(text: str) -> str:
-    """With the signs and spaces of typography and LaTeX as a keyboard has them."""
+    """With the signs and spaces of prose, typography and LaTeX as a keyboard has them."""
     if not text.isascii() or "\\" in text or "{" in text:
         for fancy, plain in _SPELLINGS.items():
             text = text.replace(fancy, plain)
-    return text
+    return _SIGN_IN_WORDS.sub("-", text) if "egative " in text or "minus " in text else text
 
 
 def numerals(text: str, start: int = 0, end: int | None = None) -> Iterator[re.Match[str]]:

@@ -15,7 +15,7 @@ _MARKER = re.compile(
     r"""\#\#\#\#(?!\#)
       | \\(?:boxed|fbox)\ ?(?=\{)
       | <answer>
-      | \nA:
+      | \nA:(?![^\n]*+\nB:)
       | [Aa](?:nswer|NSWER|ntwort)[*_"]{0,3}
         (?:\ (?:to|for)\ (?:the|this|your)\ (?:question|problem))?
         (?:\ (?:is|IS|was|(?:would|should|must|will)\ be|ist|lautet)\b|\ ?[:=]|[ ]*\n)

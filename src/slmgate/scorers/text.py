@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from typing import Any
+from typing import Any, Literal
 
 from slmgate.records import Example, Generation, Score
 from slmgate.scorers.base import Answer, expected_of
@@ -14,6 +14,7 @@ _REASONING_TAG = re.compile(r"<(/?)think(?:ing)?>|\[(/?)THINK\]")
 _NEXT_TURN = re.compile(r"\n[ \t*#]{0,8}(?:Question|Q|Problem|User|Human|Frage)(?: ?\d{1,3})?\*{0,2}:")
 # Curly quotes and full-width forms. NFKC would also make 25 of a power such as 2⁵.
 _KEYBOARD = str.maketrans("‘’“”„«»", "''" + '"' * 5) | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
+_RUN_OF_MARKS = re.compile(r"([^\w\s]{30})")  # Unicode sorts a longer run of accents in quadratic time.
 _SHOWN_CHARACTERS = 80
 
 
@@ -47,9 +48,11 @@ def turns(text: str) -> list[str]:
     return _NEXT_TURN.split(text)
 
 
-def composed(text: str) -> str:
+def composed(text: str, form: Literal["NFC", "NFKC"] = "NFC") -> str:
     """One spelling for letters that Unicode can write in two ways."""
-    return unicodedata.normalize("NFC", text)
+    if text.isascii():
+        return text
+    return "".join(unicodedata.normalize(form, part) for part in _RUN_OF_MARKS.split(text))
 
 
 def folded(text: str) -> str:
