@@ -148,6 +148,7 @@ def test_a_failed_request_stays_in_the_denominator_and_is_no_wrong_answer():
     assert (row.n, row.missing, row.candidate, row.worse, decision.changed) == (200, 10, 1, 0, [])
     assert row.lo < -0.05
     assert rules(decision) == {"missing-scores"}
+    assert decision.reasons[0].examples == tuple(f"e{n}" for n in range(190, 200))
     assert "e190" in decision.reasons[0].message and "timed out" in decision.reasons[0].message
 
 

@@ -141,7 +141,9 @@ def promote(
 
 
 @commands.command()
+@grouped
 def plan(
+    keys: FileKeys,
     baseline: Annotated[str | None, Argument(metavar="[BASELINE]", help="With CANDIDATE, as for compare.")] = None,
     candidate: Annotated[str | None, Argument(metavar="[CANDIDATE]", help="The two give the sizes and rates.")] = None,
     suite: Annotated[str | None, Option(metavar="NAME", help="Take the sizes from this suite.")] = None,
@@ -172,5 +174,6 @@ def plan(
         task=task,
         data=data,
         config=config,
+        **keys.arguments,
     )
     emit(planned, json, lazily("plan", "show_plan"))

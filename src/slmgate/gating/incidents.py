@@ -29,9 +29,11 @@ def incident_reasons(pair: Pair, ask_again: AskAgain = lambda _: None) -> Iterat
     for place in pair.slices[INCIDENT]:
         ids[_fate(pair, place, ask_again)].append(pair.outcomes[place][1].example.id)
     for fate, (level, rule, text) in _FATES.items():
-        if ids[fate]:
-            message = f"{pair.task}: {text.format(count(len(ids[fate]), 'incident example'))}: {some(ids[fate])}."
-            yield Reason(level=level, rule=rule, task=pair.task, metric=SCORE, slice=INCIDENT, message=message)
+        if named := tuple(ids[fate]):
+            message = f"{pair.task}: {text.format(count(len(named), 'incident example'))}: {some(named)}."
+            yield Reason(
+                level=level, rule=rule, task=pair.task, metric=SCORE, slice=INCIDENT, message=message, examples=named
+            )
 
 
 def _fate(pair: Pair, place: int, ask_again: AskAgain) -> str | None:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from slmgate.gating.pairs import Pair
 from slmgate.gating.wording import count, points, some
@@ -48,8 +49,9 @@ def _missing_scores(pair: Pair) -> Iterator[Reason]:
             told |= lacking
             if outcomes := [pair.outcomes[place][side] for place in np.flatnonzero(lacking)]:
                 message = f"the {name} has no {metric} for {len(outcomes):,} of {count(len(told), 'example')}: "
-                message += some([outcome.example.id for outcome in outcomes]) + _commonest_error(outcomes)
-                yield task_reason(pair, "inconclusive", "missing-scores", message, metric)
+                ids = tuple(outcome.example.id for outcome in outcomes)
+                message += some(ids) + _commonest_error(outcomes)
+                yield replace(task_reason(pair, "inconclusive", "missing-scores", message, metric), examples=ids)
 
 
 def _commonest_error(outcomes: list[Outcome]) -> str:

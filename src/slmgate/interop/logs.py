@@ -70,7 +70,8 @@ class LogBuilder:
                 raise DataError(f"{path}: no row has the slice key {key!r}.")
         run = Run(id=str(path.resolve()), model=model or str(path), task=task, outcomes=outcomes)
         message = f"{path} has {count(len(self._repeated), 'exact repeat')}, counted once: {some(self._repeated)}."
-        return Log([run], [Reason(level="note", rule="repeated-id", message=message)] if self._repeated else [])
+        note = Reason(level="note", rule="repeated-id", message=message, examples=tuple(self._repeated))
+        return Log([run], [note] if self._repeated else [])
 
 
 def lookup(values: dict[str, Any], key: str) -> Any:

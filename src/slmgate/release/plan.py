@@ -10,6 +10,7 @@ from slmgate.errors import UsageError
 from slmgate.gating.pairs import Pair
 from slmgate.gating.planning import Layout, make_plan
 from slmgate.gating.rows import churn_of
+from slmgate.interop.logs import Keys
 from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
 from slmgate.release.compare import Comparison
 from slmgate.release.preflight import check_policy, policy_of, with_critical
@@ -29,6 +30,10 @@ def plan(
     churn: float | None = None,
     sizes: Sequence[int] = (),
     critical: Sequence[str] = (),
+    id_key: str | None = None,
+    score_key: str | None = None,
+    slice_keys: Sequence[str] = (),
+    cluster_key: str | None = None,
     **options: Unpack[RunOptions],
 ) -> Plan:
     """Takes its slices from two results as `compare` does, from critical slices of the given `sizes`, or from WORK.
@@ -41,7 +46,8 @@ def plan(
         raise UsageError("Give both a baseline and a candidate, or else --size, or else the work to plan for.")
     with Runner(options) as runner:
         if baseline is not None and candidate is not None:
-            pairs = Comparison(runner, baseline, candidate, critical).pairs
+            keys = Keys(id=id_key, score=score_key, slices=tuple(slice_keys), cluster=cluster_key)
+            pairs = Comparison(runner, baseline, candidate, critical, keys=keys).pairs
         else:
             pairs = [_of_sizes(runner, sizes)] if sizes else _of_tasks(runner, critical)
             churn = ASSUMED_CHURN if churn is None else churn

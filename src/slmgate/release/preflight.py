@@ -115,11 +115,11 @@ def contamination(candidate: Model, tasks: Sequence[Task]) -> Iterator[Reason]:
         evaluated = [example.id for example in task.examples if INCIDENT not in example.slices]
         found = [matches[key] for id in evaluated if (key := (task.dataset.sha256, id)) in matches]
         if found:
-            share = len(found) / len(evaluated)
+            ids, share = tuple(match.id for match in found), len(found) / len(evaluated)
             level: Level = "block" if share > task.policy.max_overlap else "warn"
             message = (
                 f"{task.name}: {len(found):,} of {count(len(evaluated), 'example')} ({share:.1%}; up to "
                 f"{task.policy.max_overlap:.1%} only warns) are in the candidate's training data: "
-                f"{some([match.id for match in found])}. The first is in {found[0].file}, line {found[0].line}."
+                f"{some(ids)}. The first is in {found[0].file}, line {found[0].line}."
             )
-            yield Reason(level=level, rule="contamination", task=task.name, message=message)
+            yield Reason(level=level, rule="contamination", task=task.name, message=message, examples=ids)

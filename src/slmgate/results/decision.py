@@ -27,12 +27,15 @@ class Side(Struct, frozen=True, kw_only=True):
 
 
 class Reason(Struct, frozen=True, kw_only=True):
+    """`examples` holds every id of which the message names the first few."""
+
     level: Level
     rule: str
     task: str | None = None
     metric: str | None = None
     slice: str | None = None
     message: str
+    examples: tuple[str, ...] = ()
 
 
 class Row(Struct, frozen=True, kw_only=True):
