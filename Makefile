@@ -1,0 +1,35 @@
+# Each target installs what it needs into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# llama-cpp-python compiles when it is installed. Its vision library is not used here.
+export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+
+.PHONY: demo demo-gguf test lint benchmarks
+.PRECIOUS: .venv/with-%
+
+demo: .venv/with-transformers
+	$(BIN)/slmgate demo
+
+demo-gguf: .venv/with-build
+	$(BIN)/slmgate demo --gguf
+
+test: .venv/with-dev
+	$(BIN)/pytest
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/with-dev
+	$(BIN)/python -m benchmarks
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Python compiles the few modules that it imports sooner than pip compiles all of torch.
+.venv/with-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt --editable ".[$*]"
+	@touch $@
