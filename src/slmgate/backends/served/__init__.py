@@ -1,0 +1,1 @@
+"""HTTP servers: the client, and what is particular to each kind of server."""

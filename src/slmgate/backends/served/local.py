@@ -1,0 +1,83 @@
+"""A server's process on this machine, which can prove what the server only names."""
+
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from slmgate.backends.flags import Flags, as_flags
+from slmgate.backends.served.endpoint import Endpoint
+from slmgate.progress import log
+
+
+class LocalServer:
+    def __init__(self, process: psutil.Process, arguments: list[str], variable_prefix: str) -> None:
+        self.process = process
+        self.folder = Path(process.cwd())
+        self.flags = Flags([*arguments, *as_flags(process.environ(), variable_prefix)], self.folder)
+
+    def still_holds(self, files: Iterable[Path]) -> bool:
+        """Whether these files, and those that its flags name, are the ones that the process found when it started."""
+        started = _start_time(self.process)
+        for file in [*files, *self.flags.files]:
+            if not file.exists() or _replaced_since(file, started):
+                log.warning("%s changed after the server started, so the server's weights are not verified.", file)
+                return False
+        return True
+
+    def maps_other_than(self, weights: Path) -> bool:
+        """Where the system lists the files in a process's memory, the named GGUF must be among them."""
+        with suppress(psutil.Error, AttributeError):
+            mapped = {region.path for region in self.process.memory_maps() if ".gguf" in region.path}
+            return bool(mapped) and str(weights.resolve()) not in mapped
+        return False
+
+
+def find_local(endpoint: Endpoint, program: str, variable_prefix: str) -> LocalServer | None:
+    """The `program` that listens at the endpoint. A tunnel's or a container's paths are not ours, so neither counts."""
+    for process in psutil.process_iter() if endpoint.is_local else ():
+        with suppress(psutil.Error):
+            arguments = _arguments_of(process.cmdline(), program)
+            if arguments is not None and _listens(process, endpoint) and _shares_our_files(process):
+                return LocalServer(process, arguments, variable_prefix)
+    return None
+
+
+def _arguments_of(command: list[str], program: str) -> list[str] | None:
+    names = [Path(word).name for word in command[:3]]
+    candidates = names if names and names[0].lower().startswith("python") else names[:1]
+    found = [index for index, name in enumerate(candidates) if re.fullmatch(rf"{program}(\..*)?", name)]
+    return command[found[0] + 1 :] if found else None
+
+
+def _listens(process: psutil.Process, endpoint: Endpoint) -> bool:
+    host = endpoint.api.host
+    hosts = {host, "0.0.0.0", "::", *(("127.0.0.1", "::1") if host == "localhost" else ())}
+    sockets = [socket.laddr for socket in process.net_connections("tcp") if socket.status == psutil.CONN_LISTEN]
+    return any(address.port == endpoint.api.port and address.ip in hosts for address in sockets if address)
+
+
+def _shares_our_files(process: psutil.Process) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{process.pid}/root").samefile("/")
+    return True
+
+
+def _start_time(process: psutil.Process) -> float:
+    """Linux rounds its boot time down to a second, which would make a file written just before look newer."""
+    if not hasattr(time, "CLOCK_BOOTTIME"):
+        return process.create_time()
+    return process.create_time() - psutil.boot_time() + time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _replaced_since(file: Path, started: float) -> bool:
+    """Writing or renaming moves a change time. A folder's also moves with its entries, but then both its times do."""
+    for path in {file, *file.parents, *file.resolve().parents}:
+        stat = path.lstat()
+        only_entries_changed = path.is_dir() and not path.is_symlink() and stat.st_ctime_ns == stat.st_mtime_ns
+        if stat.st_ctime > started and not only_entries_changed:
+            return True
+    return file.stat().st_ctime > started

@@ -1,0 +1,136 @@
+"""What servers send, as typed values."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from slmgate.backends.base import Timing
+from slmgate.backends.served.client import Failure
+from slmgate.backends.served.endpoint import Endpoint
+from slmgate.records import Generation
+
+Tokens = Annotated[int, Meta(ge=0, le=2**31)]
+
+_OVERFLOW = re.compile(
+    r"exceed_context_size|context_length_exceeded|maximum context length|exceeds? (the )?(available )?context"
+    r"|prompt is too long|longer than the (maximum model|model's context) length|context the overflows",
+    re.IGNORECASE,
+)
+
+
+class Function(Struct):
+    name: str | None = None
+    arguments: Any = None
+
+
+class ToolCall(Struct):
+    function: Function
+
+
+class Part(Struct):
+    text: str = ""
+
+
+class Turn(Struct):
+    """A whole message or a streamed piece of one. Servers have three names for the reasoning."""
+
+    content: str | list[Part] | None = None
+    refusal: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+
+    @property
+    def text(self) -> str | None:
+        """As the model wrote it, before the server took the reasoning out."""
+        content = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
+        if thought := self.reasoning_content or self.reasoning or self.thinking:
+            return f"<think>{thought}</think>{content or ''}"
+        return self.refusal or content
+
+
+class CacheUse(Struct):
+    cached_tokens: Tokens | None = None
+
+
+class Usage(Struct):
+    prompt_tokens: Tokens | None = None
+    completion_tokens: Tokens | None = None
+    prompt_tokens_details: CacheUse | None = None
+
+
+class Choice(Struct):
+    message: Turn | None = None
+    delta: Turn | None = None
+    finish_reason: str | None = None
+
+
+class Completion(Struct):
+    choices: list[Choice]
+    usage: Usage | None = None
+
+
+class Listed(Struct):
+    """An entry of /v1/models."""
+
+    id: str
+    owned_by: str | None = None
+    aliases: list[str] = []
+    root: str | None = None
+    parent: str | None = None
+    max_model_len: int | None = None
+    meta: dict[str, Any] | None = None
+
+
+class Listing(Struct):
+    data: list[Listed]
+
+
+class Piece(Struct):
+    """A reply, or one event of a streamed reply, in the same form for every kind of server."""
+
+    turn: Turn | None
+    finish_reason: str | None
+    usage: Usage | None
+
+
+def is_overflow(failure: Failure) -> bool:
+    return failure.status in (400, 413, 422) and bool(_OVERFLOW.search(str(failure)))
+
+
+def as_generation(reply: Piece, seconds: float, endpoint: Endpoint) -> Generation:
+    turn, usage = reply.turn or Turn(), reply.usage or Usage()
+    text = turn.text
+    if reply.finish_reason in ("abort", "error"):
+        raise Failure(f"{endpoint} ended its answer with {reply.finish_reason!r}", 200)
+    if text is None and not turn.tool_calls:
+        raise Failure(f"{endpoint} sent a reply with {'null content' if reply.turn else 'no choices'}", 200)
+    calls = None
+    if turn.tool_calls:
+        written = msgspec.json.encode([call.function for call in turn.tool_calls]).decode()
+        calls = msgspec.json.decode(endpoint.redact(written, answer=True))
+    return Generation(
+        text=endpoint.redact(text or "", answer=True),
+        finish_reason="length" if reply.finish_reason == "length" else "stop",
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        seconds=round(seconds, 4),
+        tool_calls=calls,
+    )
+
+
+def as_timing(events: Sequence[tuple[float, Piece]]) -> Timing | None:
+    """The end token is counted but never sent, so the answer lasts until the event that gives its finish reason."""
+    tokens = [arrived for arrived, piece in events if piece.turn and (piece.turn.text or piece.turn.tool_calls)]
+    ends = [arrived for arrived, piece in events if piece.finish_reason]
+    if not (tokens and ends):
+        return None
+    usage = next((piece.usage for _, piece in reversed(events) if piece.usage), Usage())
+    # Tokens that came in one packet were held back somewhere, and tell nothing of the model's speed.
+    counted = usage.completion_tokens if tokens[0] < tokens[-1] else None
+    cache = usage.prompt_tokens_details or CacheUse()
+    return Timing(tokens[0], ends[-1], usage.prompt_tokens, counted, cache.cached_tokens)
