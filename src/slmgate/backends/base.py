@@ -48,19 +48,23 @@ class RenderedPrompt(Struct, frozen=True):
 
     text: str | None
     tokens: list[int] | None
-    token_count: int
+    token_count: int | None
     bos_token: int | None = None
     stop_tokens: list[int] | None = None
 
 
 class Timing(Struct, frozen=True):
-    """One request, timed from when it was sent. `cached_tokens` of the prompt were not computed again."""
+    """One request, timed from when it was sent. `cached_tokens` of the prompt were not computed again.
+
+    `peak_memory_bytes` is for a runtime whose process we cannot see.
+    """
 
     first_token_seconds: float
     last_token_seconds: float
     prompt_tokens: int | None
     completion_tokens: int | None
     cached_tokens: int | None = None
+    peak_memory_bytes: int | None = None
 
 
 @runtime_checkable

@@ -25,7 +25,7 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def config(self) -> dict[str, Any]:
-        return _read_json(self.base / "config.json")
+        return read_json(self.base / "config.json")
 
     @property
     def trained_context(self) -> int | None:
@@ -37,7 +37,7 @@ class Checkpoint(Struct, frozen=True):
         for folder in filter(None, (self.adapter, self.base)):
             if (file := folder / "chat_template.jinja").exists():
                 return read_text(file)
-            if (file := folder / "tokenizer_config.json").exists() and (own := _read_json(file).get("chat_template")):
+            if (file := folder / "tokenizer_config.json").exists() and (own := read_json(file).get("chat_template")):
                 return own if isinstance(own, str) else {t["name"]: t["template"] for t in own}.get("default")
         return None
 
@@ -62,13 +62,13 @@ def find_checkpoint(
         return Checkpoint(folder, locate(adapter, place) if adapter else None)
     if adapter and adapter != source:
         raise ConfigError(f"{place / 'adapter'}: {source} is an adapter already.")
-    base = base or _read_json(folder / "adapter_config.json").get("base_model_name_or_path")
+    base = base or read_json(folder / "adapter_config.json").get("base_model_name_or_path")
     if not base:
         raise ConfigError(f"{folder}: the adapter does not name its base. Name it with `base:`.")
     return Checkpoint(locate(base, place), folder)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return msgspec.convert(json.loads(read_text(path)), dict[str, Any])
     except (ValueError, msgspec.ValidationError) as error:

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from slmgate.backends.base import BackendSettings
-from slmgate.backends.embedded.backend import Embedded, EmbeddedSettings, choose_template
+from slmgate.backends.embedded.backend import ENGINE_VERSION, Embedded, EmbeddedSettings, choose_template
 from slmgate.backends.embedded.hardware import find_gpu, versions
 from slmgate.backends.gguf_file import read_gguf
 from slmgate.backends.hub import locate
@@ -46,7 +46,7 @@ class LlamaCpp(Embedded):
             backend="llamacpp",
             pinned="verified",
             weights_sha256=weights_sha256(self._path),
-            runtime=runtime,
+            runtime=runtime | ENGINE_VERSION,
             settings={
                 **self.common_settings(info.context_length),
                 "device": gpu or "cpu",

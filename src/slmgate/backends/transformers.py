@@ -5,11 +5,11 @@ from typing import ClassVar, Literal
 
 from slmgate.backends.base import BackendSettings
 from slmgate.backends.checkpoint import Checkpoint, find_checkpoint
-from slmgate.backends.embedded.backend import Embedded, EmbeddedSettings, choose_template
+from slmgate.backends.embedded.backend import ENGINE_VERSION, Embedded, EmbeddedSettings, choose_template
 from slmgate.backends.embedded.hardware import find_gpu, versions
 from slmgate.records import Identity
 
-_GPU_PROBE = """import torch
+TORCH_GPU_PROBE = """import torch
 if torch.cuda.is_available(): print("cuda", torch.cuda.get_device_name())
 elif torch.backends.mps.is_available(): print("mps")"""
 
@@ -39,14 +39,14 @@ class Transformers(Embedded):
         runtime = versions("transformers", "transformers", "torch", "tokenizers", "llguidance")
         checkpoint, settings = self._checkpoint, self.settings
         hashes, config = checkpoint.hashes(), checkpoint.config
-        gpu, _, gpu_name = ("" if settings.device == "cpu" else find_gpu(_GPU_PROBE, "torch")).partition(" ")
+        gpu, _, gpu_name = ("" if settings.device == "cpu" else find_gpu(TORCH_GPU_PROBE, "torch")).partition(" ")
         device = settings.device or gpu or "cpu"
         saved_dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
         return Identity(
             backend="transformers",
             pinned="verified",
             **hashes,
-            runtime=runtime | (versions("transformers", "peft") if checkpoint.adapter else {}),
+            runtime=runtime | ENGINE_VERSION | (versions("transformers", "peft") if checkpoint.adapter else {}),
             settings={
                 **self.common_settings(checkpoint.trained_context),
                 "device": device,

@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from slmgate.backends.embedded.engine import Logits
     from slmgate.backends.embedded.process import Worker
 
+# Raised whenever a change to batching, sampling or an engine can change an output.
+ENGINE_VERSION = {"slmgate-engine": "1"}
+
 _DEFAULT_CONTEXT = 8192
-_PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
+PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n\\n') }}"
 
 
 class EmbeddedSettings(BackendSettings, frozen=True, kw_only=True):
@@ -42,7 +45,7 @@ def choose_template(named: str | None, own: str | None, place: Place) -> str:
             raise ConfigError(f"{place}: the model has no chat template. Set `chat_template` to a file, or to `plain`.")
         return own
     if named == "plain":
-        return _PLAIN_TEMPLATE
+        return PLAIN_TEMPLATE
     return named if "{{" in named or "{%" in named else read_text(place.path(named))
 
 
@@ -62,6 +65,11 @@ class Embedded(ABC):
     @abstractmethod
     def files(self) -> object:
         """What the loader needs beside the identity."""
+
+    @property
+    def gpus(self) -> int:
+        """How many GPUs it takes of a cluster's worker."""
+        return 1
 
     def common_settings(self, trained_context: int | None) -> dict[str, Any]:
         settings: EmbeddedSettings = self.settings

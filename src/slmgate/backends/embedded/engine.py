@@ -18,7 +18,7 @@ class Feed(NamedTuple):
     outputs: int
 
 
-class Engine(Protocol):
+class Vocabulary(Protocol):
     bos_token: int | None
     adds_bos: bool
     stop_tokens: set[int]
@@ -26,6 +26,10 @@ class Engine(Protocol):
 
     def encode(self, text: str) -> list[int]:
         """Adds no token of its own, and reads special tokens as such."""
+
+
+class Engine(Vocabulary, Protocol):
+    def __hash__(self) -> int: ...
 
     def decode(self, tokens: list[int]) -> str: ...
 

@@ -11,7 +11,7 @@ from slmgate.errors import ConfigError
 from slmgate.records import Decoding, FinishReason, Request
 
 # Free white space would let a small model fill its token limit with it.
-_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def sample(logits: Logits, decoding: Decoding, random: np.random.Generator) -> int:
@@ -37,7 +37,7 @@ def _fresh_matcher(engine: Engine, schema: str | None, grammar: str | None) -> A
     from llguidance import LLMatcher, grammar_from
 
     try:
-        compiled = LLMatcher.grammar_from_json_schema(schema, _JSON_LAYOUT) if schema else None
+        compiled = LLMatcher.grammar_from_json_schema(schema, JSON_LAYOUT) if schema else None
         matcher = LLMatcher(_grammar_tokenizer(engine), compiled or grammar_from("gbnf", grammar or ""), log_level=0)
         problem = matcher.get_error()
     except Exception as error:  # the GBNF reader raises plain exceptions

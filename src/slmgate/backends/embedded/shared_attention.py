@@ -24,7 +24,7 @@ def supports(config: Any) -> bool:
 
 
 class SharedCache:
-    """Keys and values by layer: the prefix as [2, heads, tokens, width], the slots as [2, slot, heads, tokens, width]."""
+    """Keys and values by layer: [2, heads, tokens, width] of the prefix, [2, slots, heads, tokens, width] after it."""
 
     def __init__(self) -> None:
         self.prefix_length = 0

@@ -11,8 +11,10 @@ import transformers
 
 from slmgate.backends.checkpoint import Checkpoint
 from slmgate.backends.embedded import shared_attention
+from slmgate.backends.embedded.checkpoint_vocabulary import CheckpointVocabulary
 from slmgate.backends.embedded.engine import Engine, Feed, Logits, common_length
 from slmgate.backends.embedded.loaded import Loaded
+from slmgate.backends.embedded.packed_linear import pack_linear_layers
 from slmgate.backends.embedded.torch_model import load_checkpoint
 from slmgate.records import Identity
 
@@ -30,20 +32,12 @@ def load(checkpoint: Checkpoint, identity: Identity) -> Loaded:
     return Loaded(engine, identity, time.perf_counter() - started)
 
 
-class _TorchEngine:
+class _TorchEngine(CheckpointVocabulary):
     def __init__(self, model: Any, tokenizer: Any, step_tokens: int) -> None:
+        super().__init__(tokenizer, model.generation_config.eos_token_id)
         self._model = model
-        self._tokenizer = tokenizer
         self._step_tokens = step_tokens
         self._prefix: list[int] = []
-        self.bos_token: int | None = tokenizer.bos_token_id
-        self.adds_bos: bool = tokenizer.encode("a")[0] == self.bos_token
-        ends = model.generation_config.eos_token_id
-        self.stop_tokens: set[int] = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-        self.special_tokens: dict[str, str] = dict(tokenizer.special_tokens_map)
-
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
@@ -66,6 +60,7 @@ class PackedEngine(_TorchEngine):
         self._cache = shared_attention.SharedCache()
         transformers.AttentionInterface.register(shared_attention.NAME, self._cache.attend)
         model.set_attn_implementation(shared_attention.NAME)
+        pack_linear_layers(model)
 
     def reserve(self, slots: int, tokens_each: int) -> None:
         self._cache.reserve(slots, tokens_each)
@@ -118,7 +113,7 @@ class SeparateEngine(_TorchEngine):
     def step(self, feeds: Sequence[Feed]) -> Logits:
         rows = []
         for feed in feeds:
-            options = {"logits_to_keep": max(feed.outputs, 1)} if self._trims_logits else {}
+            options: dict[str, Any] = {"logits_to_keep": max(feed.outputs, 1)} if self._trims_logits else {}
             options[self._cache_name] = self._caches[feed.slot] if feed.past else None
             tokens = feed.tokens if feed.past else self._prefix + feed.tokens
             result = self._model(self._row(tokens), use_cache=True, **options)
