@@ -23,6 +23,7 @@ def run(*models: str | Path, **options: Unpack[RunOptions]) -> RunReport:
     with Runner(options) as runner:
         tasks, opened = runner.tasks, [runner.model(model) for model in dict.fromkeys(models)]
         runner.check(opened)
+        runner.generate_ahead(opened)
         runs = []
         for model in opened:
             runs += [runner.run(model, task) for task in tasks]

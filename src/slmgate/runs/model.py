@@ -45,6 +45,7 @@ class Model:
         self._store = store
         self._open_backend = open_backend
         self._resume = resume
+        self._ahead: set[str] = set()
 
     @cached_property
     def identity(self) -> Identity:
@@ -77,8 +78,21 @@ class Model:
                     key = asked[index]
                     found[key] = answer if answer.failed else self._store.add_generation(key, answer)
         generations = [found.get(key) or _UNANSWERED for key in keys]
-        self.generated += sum(key in missing for key in keys)
+        self.generated += sum(key in missing or key in self._ahead for key in keys)
+        self._ahead.difference_update(keys)
         return generations
+
+    def unanswered(self, requests: Sequence[Request]) -> dict[str, Request]:
+        """The requests that the store lacks, by key."""
+        keys = generation_keys(self.identity, requests)
+        found = self._store.generations(keys)
+        return {key: request for key, request in zip(keys, requests, strict=True) if key not in found}
+
+    def keep_ahead(self, key: str, answer: Generation) -> None:
+        """Stores an answer before `generate` asks for it. It then counts as generated, and not as reused."""
+        if not answer.failed:
+            self._store.add_generation(key, answer)
+            self._ahead.add(key)
 
     def ask(self, requests: Sequence[Request]) -> list[Generation]:
         """Fresh answers that pass the store by."""

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
@@ -25,6 +25,9 @@ from slmgate.runs.stored_model import StoredModel
 from slmgate.runs.tasks import Task, find_suite, prepare_tasks
 from slmgate.settings import Place, suggest
 from slmgate.store.store import Store
+
+if TYPE_CHECKING:
+    from slmgate.runs.cluster import Cluster
 
 Watch = Callable[[list[Outcome]], bool]
 
@@ -56,6 +59,12 @@ class Runner:
         return self._cleanup.enter_context(Store(self.config.store_folder))
 
     @cached_property
+    def _cluster(self) -> "Cluster":
+        from slmgate.runs.cluster import Cluster
+
+        return self._cleanup.enter_context(closing(Cluster(str(self.options.get("cluster")))))
+
+    @cached_property
     def tasks(self) -> list[Task]:
         return prepare_tasks(self.config, self.options)
 
@@ -85,6 +94,13 @@ class Runner:
                 model.requests(task, task.examples[:1])
         for model in models:
             _ = model.identity
+
+    def generate_ahead(self, models: Sequence[Model]) -> None:
+        """On a cluster, gives each model its share of the workers, so that `run` finds the outputs stored."""
+        if self.options.get("cluster") and len(models) > 1:
+            from slmgate.runs.cluster_models import generate_together
+
+            generate_together(self._cluster, models, self.tasks)
 
     def run(self, model: Model, task: Task, watch: Watch | None = None) -> Run:
         """Scores always come afresh from the stored outputs.
@@ -164,7 +180,12 @@ class Runner:
         return self._cleanup.enter_context(closing(model))
 
     def _open_backend(self, spec: ModelSpec, place: Place) -> Backend:
-        return open_backend(spec, place)
+        backend = open_backend(spec, place)
+        if not self.options.get("cluster"):
+            return backend
+        from slmgate.runs.cluster_backend import on_cluster
+
+        return on_cluster(self._cluster, backend, spec, place)
 
 
 def now() -> str:

@@ -1,0 +1,130 @@
+"""An embedded backend whose work is done by a cluster's workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from slmgate.backends.base import Answers, Backend, BackendSettings, GivesLogits, RenderedPrompt
+from slmgate.backends.embedded.backend import Embedded
+from slmgate.config.spec import ModelSpec
+from slmgate.errors import UsageError
+from slmgate.progress import log
+from slmgate.records import Identity, Request, digest
+from slmgate.runs.cluster import Cluster, Job, blamed
+from slmgate.runs.cluster_worker import Order, Proof, perform, prove, release
+from slmgate.settings import Place
+
+if TYPE_CHECKING:
+    from slmgate.backends.embedded.engine import Logits
+
+
+class OnCluster:
+    """Speed and memory are still measured here, by `local`."""
+
+    Settings: ClassVar[type[BackendSettings]] = BackendSettings
+
+    def __init__(self, cluster: Cluster, local: Embedded, spec: ModelSpec, place: Place) -> None:
+        self._cluster = cluster
+        self._local = local
+        self._spec = spec
+        self._place = replace(place, file=place.file and place.file.absolute())
+        self._used = False
+        self.load, self.process_id, self.time = local.load, local.process_id, local.time
+
+    @cached_property
+    def _order(self) -> Order:
+        """The workers hold the caller's files and releases, and agree among themselves on the hardware too."""
+        own = _portable(Proof.of(self._local.identity()))
+        proofs: dict[str, Proof] = {}
+        while not proofs:
+            workers = self._cluster.able(self._local.gpus)
+            proofs = self._cluster.ask_each(workers, partial(prove, self._spec, self._place))
+        threads = min(proof.identity.settings["threads"] for proof in proofs.values())
+        first = min(proofs)
+        agreed = _with_threads(proofs[first], threads)
+        for worker, proof in proofs.items():
+            try:
+                _portable(proof).require(own, "this machine's")
+                _with_threads(proof, threads).require(agreed, f"that on {first}")
+            except UsageError as error:
+                raise blamed(worker, error) from None
+        spec = replace(self._spec, options=self._spec.options | {"threads": threads})
+        hosts = {urlsplit(worker).hostname for worker in proofs}
+        return Order(spec, self._place, agreed, crowded=len(hosts) < len(proofs))
+
+    def identity(self) -> Identity:
+        return self._order.proof.identity
+
+    @cached_property
+    def line(self) -> str:
+        return digest(self.identity())
+
+    def jobs(self, requests: Sequence[Request]) -> Iterator[tuple[Job, int]]:
+        """Each batch with the index of its first request. How they are cut does not depend on the workers."""
+        size = self.identity().settings["concurrency"]
+        for start in range(0, len(requests), size):
+            yield self._job("generate", list(requests[start : start + size])), start
+
+    def generate(self, requests: Sequence[Request]) -> Answers:
+        starts = dict(self.jobs(requests))
+        with closing(self._cluster.spread({self.line: list(starts)})) as finished:
+            for job, answers in finished:
+                yield from ((starts[job] + index, answer) for index, answer in answers)
+
+    def close(self) -> None:
+        self._local.close()
+        if self._used:
+            self._cluster.tell_all(partial(release, self.identity()))
+        self._used = False
+
+    def render(self, request: Request) -> RenderedPrompt:
+        rendered: RenderedPrompt = self._call("render", request)
+        return rendered
+
+    def context_size(self) -> int:
+        return int(self.identity().settings["context"])
+
+    def _job(self, method: str, *arguments: object, **keywords: object) -> Job:
+        if not self._used:
+            identity = self.identity()
+            source, device = self._spec.source, identity.settings["device"]
+            log.info("Loading %s with %s on the workers' %s.", source, identity.backend, device)
+        self._used = True
+        return Job(partial(perform, self._order, method, *arguments, **keywords), self._local.gpus)
+
+    def _call(self, method: str, *arguments: object, **keywords: object) -> Any:
+        ((_, result),) = self._cluster.spread({self.line: [self._job(method, *arguments, **keywords)]})
+        return result
+
+
+class _WithLogits(OnCluster):
+    def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]:
+        return list(self._call("tokenize", text, add_bos=add_bos))
+
+    def log_probabilities(self, tokens: list[int], start: int) -> Logits:
+        rows: Logits = self._call("log_probabilities", tokens, start)
+        return rows
+
+
+def on_cluster(cluster: Cluster, backend: Backend, spec: ModelSpec, place: Place) -> Backend:
+    """Servers, commands and recorded outputs are asked from here, so that no key goes to the cluster."""
+    if not isinstance(backend, Embedded):
+        log.info("--cluster does not apply to the %s backend, which is asked from this machine.", spec.backend)
+        return backend
+    return (_WithLogits if isinstance(backend, GivesLogits) else OnCluster)(cluster, backend, spec, place)
+
+
+def _with_threads(proof: Proof, threads: int) -> Proof:
+    return replace(proof, identity=replace(proof.identity, settings=proof.identity.settings | {"threads": threads}))
+
+
+def _portable(proof: Proof) -> Proof:
+    """Without what follows from the hardware: the settings as resolved, and a build's label, such as `+cpu`."""
+    releases = {package: version.partition("+")[0] for package, version in proof.identity.runtime.items()}
+    return replace(proof, identity=replace(proof.identity, runtime=releases, settings={}))

@@ -1,0 +1,39 @@
+"""Several models on a cluster at once, each on its share of the workers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from slmgate.progress import track
+from slmgate.runs.cluster import Cluster, Job
+from slmgate.runs.cluster_backend import OnCluster
+from slmgate.runs.model import Model
+from slmgate.runs.tasks import Task
+
+
+def generate_together(cluster: Cluster, models: Sequence[Model], tasks: Sequence[Task]) -> None:
+    """Stores what the models lack for the tasks, in the batches that each would have alone."""
+    lines: dict[str, list[Job]] = defaultdict(list)
+    owners: dict[Job, tuple[Model, list[str], int]] = {}
+    total = 0
+    for model in models:
+        if isinstance(backend := model.backend, OnCluster):
+            for task in tasks:
+                missing = model.unanswered(model.requests(task, task.examples))
+                keys = list(missing)
+                total += len(keys)
+                for job, start in backend.jobs(list(missing.values())):
+                    lines[backend.line].append(job)
+                    owners[job] = model, keys, start
+
+    def kept() -> Iterator[None]:
+        with closing(cluster.spread(lines)) as finished:
+            for job, answers in finished:
+                model, keys, start = owners[job]
+                for index, answer in answers:
+                    model.keep_ahead(keys[start + index], answer)
+                    yield None
+
+    if total:
+        for _ in track(kept(), "On the cluster", total):
+            pass
