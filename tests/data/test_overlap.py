@@ -88,6 +88,10 @@ def test_a_repeated_question_is_no_template(found):
     assert len(found(" ".join(LONG.split()[:14]), *[LONG] * 12)) == 12
 
 
+def test_a_word_repeated_on_both_sides_is_one_find(found):
+    assert found("0 " * 100_000, "0 " * 10_000) == [("0", 1)]
+
+
 def test_the_ngram_can_be_chosen(found):
     assert found("and now she wants the moon", LONG, ngram=5) == [("0", 1)]
     assert found(" ".join(LONG.split()[:14]), LONG, ngram=15) == []

@@ -123,6 +123,16 @@ def test_a_workbook_with_two_tables_needs_the_sheet(project):
     assert len(load_examples(path, reading=Reading(sheet="New"))) == 1
 
 
+def test_an_error_cell_is_told_and_a_sheet_without_end_refused(project, caplog):
+    load_examples(workbook(project / "book.xlsx", Sheet=[["input", "category"], ["a", "#N/A"]]))
+    assert "read as empty: B2" in caplog.text
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD1048576"] = "input", "stray"
+    book.save(project / "book.xlsx")
+    with pytest.raises(DataError, match="reaches to XFD1048576"):
+        load_examples(project / "book.xlsx")
+
+
 def test_a_number_that_excel_rounded_is_refused(project):
     with pytest.raises(DataError, match=r"row 2: .* Excel keeps 15 digits"):
         load_examples(workbook(project / "book.xlsx", Sheet=[["input", "id"], ["a", 12345678901234567890]]))
@@ -168,6 +178,7 @@ def test_one_column_may_hold_other_separators(project):
     ("name", "content", "message"),
     [
         ("a.csv", b"input,expected\nhi,1\nho,2\nhey, you,3\n", "line 4: column 3 holds '3' but has no name"),
+        ("a.csv", b"input,expected\nhey, you,3\n", "line 2: column 3 holds '3' but has no name"),
         ("a.csv", b"input,expected\nhi,1\nbroken\nline,2\n", "line 3: the row has 1 of the header's 2 cells"),
         ("a.csv", b'input,expected\n"open,1\nnext,2\n', "line 2: unexpected end of data"),
         ("a.csv", b"input,Input\na,b\n", "line 1: two columns are named 'input'"),

@@ -188,12 +188,19 @@ def overlap(
     ngram: Annotated[int, Option(min=2, help="How many words in a row make a match.")] = 13,
     clean: Annotated[Path | None, Option(metavar="FILE", help="Write the training file without its matches.")] = None,
     show_heldout: ShowHeldout = False,
+    cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Search on this Dask scheduler's workers.")] = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
     """Look for evaluation examples in training data. Exits 1 on a find."""
     report = slmgate.overlap(
-        *training, against=against or (), ngram=ngram, clean=clean, show_heldout=show_heldout, config=config
+        *training,
+        against=against or (),
+        ngram=ngram,
+        clean=clean,
+        show_heldout=show_heldout,
+        cluster=cluster,
+        config=config,
     )
     emit(report, json, lazily("overlap", "show_overlap"))
     raise typer.Exit(1 if report.flagged else 0)

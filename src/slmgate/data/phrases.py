@@ -1,6 +1,7 @@
 """The wording that gives each evaluation example away, and the search for it in a text."""
 
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,9 +19,11 @@ NGRAM = 13
 DISTINCTIVE_WORDS = 8
 LINE_WORDS = 4
 
+_BATCH = 1000
 _SENTENCE_END = re.compile(r"\n|[.?!]\s|[。？！]")
 
 Mask = NDArray[np.bool_]
+Turns = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Phrases:
     """Sorted hashes, each with the question that owns it. `anchors` hash the first words of the long phrases."""
 
     hashes: Hashes
-    owners: Positions
+    owners: NDArray[np.intc]
     lengths: list[int]
     anchors: Hashes
     anchor_words: int
@@ -38,7 +41,8 @@ class Phrases:
         """A table small enough to be fast, which lets about one position in a hundred through."""
         bits = min(26, len(self.anchors).bit_length() + 6)
         table, shift = np.zeros(2**bits, np.bool_), np.uint64(64 - bits)
-        table[self.anchors >> shift] = True
+        for part in np.array_split(self.anchors, 16):
+            table[part >> shift] = True
         return table, shift
 
     def search(self, words: Words) -> tuple[Positions, Positions, Positions]:
@@ -87,28 +91,48 @@ class Question:
 def index_phrases(datasets: Sequence[Dataset], ngram: int) -> tuple[Phrases, list[Question]]:
     anchor_words = min(ngram, DISTINCTIVE_WORDS)
     questions: list[Question] = []
-    hashes, anchors, owners = [np.empty(0, np.uint64)], [np.empty(0, np.uint64)], [np.empty(0, np.intp)]
+    hashes, anchors, owners = array("Q"), array("Q"), array("i")
     lengths: set[int] = set()
     for dataset in datasets:
-        alike: dict[tuple[str, ...], list[Example]] = defaultdict(list)
+        alike: dict[Turns, list[Example]] = defaultdict(list)
         for example in dataset.examples:
             alike[_turns(example)].append(example)
-        text = _Questions(list(alike))
-        first, length = text.phrases(ngram, anchor_words)
-        hashes.append(text.words.runs(first, length))
-        anchors.append(text.words.runs(first[length >= anchor_words], anchor_words))
-        owners.append(text.owner[first].astype(np.intp) + len(questions))
-        lengths.update(np.flatnonzero(np.bincount(length)).tolist())
+        template = _template_runs(list(alike), anchor_words)
+        for offset, batch in _batches(list(alike)):
+            first, length = batch.phrases(ngram, batch.covered(template, anchor_words))
+            runs, owner = batch.distinct(batch.words.runs(first, length), first)
+            hashes.frombytes(runs.tobytes())
+            owners.frombytes((owner + len(questions) + offset).astype(np.intc).tobytes())
+            anchors.frombytes(batch.words.runs(first[length >= anchor_words], anchor_words).tobytes())
+            lengths.update(length.tolist())
         questions += [Question(dataset, examples) for examples in alike.values()]
-    every = np.concatenate(hashes)
-    order = np.argsort(every)
-    sorted_anchors = np.sort(np.concatenate(anchors))
-    return Phrases(
-        every[order], np.concatenate(owners)[order], sorted(lengths), sorted_anchors, anchor_words
-    ), questions
+    sorted_owners = np.asarray(owners)[np.argsort(hashes)]
+    return Phrases(_sorted(hashes), sorted_owners, sorted(lengths), _sorted(anchors), anchor_words), questions
 
 
-def _turns(example: Example) -> tuple[str, ...]:
+def _template_runs(questions: list[Turns], length: int) -> Hashes:
+    """In order, the runs of words that many questions share: 5% of them, but at least 3 and at most 10."""
+    many = min(10, max(3, len(questions) // 20))
+    runs = array("Q")
+    for _, batch in _batches(questions):
+        first = np.flatnonzero(batch.within_turn(length))
+        runs.frombytes(batch.distinct(batch.words.runs(first, length), first)[0].tobytes())
+    ordered = _sorted(runs)
+    return np.unique(ordered[many - 1 :][ordered[many - 1 :] == ordered[: 1 - many]])
+
+
+def _sorted(hashes: "array[int]") -> Hashes:
+    """In place, since a large dataset has millions."""
+    view = np.asarray(hashes, np.uint64)
+    view.sort()
+    return view
+
+
+def _batches(questions: list[Turns]) -> Iterator[tuple[int, "_Batch"]]:
+    return ((start, _Batch(questions[start : start + _BATCH])) for start in range(0, len(questions), _BATCH))
+
+
+def _turns(example: Example) -> Turns:
     """What the user says, the longest turn first. The system prompt is the task's wording, not the example's."""
     if isinstance(example.input, str):
         return (example.input,)
@@ -116,10 +140,10 @@ def _turns(example: Example) -> tuple[str, ...]:
     return tuple(sorted(map(text_of, said), key=len, reverse=True))
 
 
-class _Questions:
-    """A dataset's distinct questions as one text, with a row to a turn and a pause between sentences."""
+class _Batch:
+    """Some of a dataset's distinct questions as one text, with a row to a turn and a pause between sentences."""
 
-    def __init__(self, questions: list[tuple[str, ...]]) -> None:
+    def __init__(self, questions: list[Turns]) -> None:
         self.words = Words.of(
             "\n".join(_SENTENCE_END.sub("\r", turn) for turns in questions for turn in turns).encode()
         )
@@ -127,30 +151,31 @@ class _Questions:
         edges = np.concatenate([[0], self.words.row_starts, [len(self.words)]])
         longest = counts.cumsum() - counts
         self.starts, self.ends = edges[longest], edges[longest + 1]
-        self.owner = np.repeat(np.repeat(np.arange(len(questions), dtype=np.int32), counts), np.diff(edges))
+        self.owner = np.repeat(np.repeat(np.arange(len(questions)), counts), np.diff(edges))
 
-    def phrases(self, ngram: int, template_words: int) -> tuple[Positions, Positions]:
+    def phrases(self, ngram: int, template: Mask) -> tuple[Positions, Positions]:
         """The first word and length of each phrase: a question's own n-grams or, if it has none, all of it."""
-        template = self._template(template_words)
-        grams = np.flatnonzero(self._within_turn(ngram) & ~_any_in_run(template, ngram))
+        grams = np.flatnonzero(self.within_turn(ngram) & ~_any_in_run(template, ngram))
         bare = self.ends > self.starts
         bare[self.owner[grams]] = False
         wholes = np.stack([self.starts[bare], self.ends[bare]], axis=1)
         spans = np.vstack([wholes, *self._without_template(wholes, template)])
         return np.concatenate([grams, spans[:, 0]]), np.concatenate([np.full(len(grams), ngram), np.diff(spans)[:, 0]])
 
-    def _within_turn(self, length: int) -> Mask:
+    def within_turn(self, length: int) -> Mask:
         return ~_any_in_run(self.words.gaps[1:-1] > FIELD, length - 1)[: max(0, len(self.words) - length + 1)]
 
-    def _template(self, length: int) -> Mask:
-        """The words in a run that many questions share: 5% of them, but at least 3 and at most 10."""
-        many = min(10, max(3, len(self.starts) // 20))
-        runs = self.words.every_run(length)
-        first = np.flatnonzero(_among(runs, _repeated(runs, many)) & self._within_turn(length))
-        runs = runs[first]
-        _, once_each = np.unique(runs + self.owner[first].astype(np.uint64), return_index=True)
+    def distinct(self, runs: Hashes, first: Positions) -> tuple[Hashes, Positions]:
+        """Each run once for each question that has it, with that question."""
+        _, once = np.unique(runs + self.owner[first].astype(np.uint64), return_index=True)
+        return runs[once], self.owner[first[once]]
+
+    def covered(self, runs: Hashes, length: int) -> Mask:
+        """The words that lie in one of these runs."""
         shared = np.zeros(len(self.words) + length - 1, np.bool_)
-        shared[first[_among(runs, _repeated(runs[once_each], many))] + length - 1] = True
+        shared[np.flatnonzero(_among(self.words.every_run(length), runs) & self.within_turn(length)) + length - 1] = (
+            True
+        )
         return _any_in_run(shared, length)
 
     def _without_template(self, wholes: Positions, template: Mask) -> Iterator[Positions]:
@@ -171,9 +196,3 @@ def _any_in_run(marked: Mask, length: int) -> Mask:
     before = np.zeros(len(marked) + 1, np.int32)
     np.cumsum(marked, out=before[1:])
     return before[length:] > before[:-length]
-
-
-def _repeated(values: Hashes, times: int) -> Hashes:
-    """In order, the values that occur at least so many times."""
-    ordered = np.sort(values)
-    return np.unique(ordered[times - 1 :][ordered[times - 1 :] == ordered[: 1 - times]])

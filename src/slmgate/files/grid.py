@@ -11,6 +11,7 @@ from slmgate.files.rows import SourceRow, column_name, row_error
 Line = tuple[int, list[str]]
 
 _TOP_ROWS = 50
+_USUAL_NAMES = frozenset({"id", "input", "expected"})
 _COMMENT = re.compile(r"#+ .*|#.*:.*")
 
 
@@ -37,10 +38,11 @@ def _tidy(cell: str) -> str:
 
 
 def _header_index(top: list[Line]) -> int:
-    """The first row as full as the usual row. A title is less full; an unnamed first column is an index."""
+    """The first row with a usual name, or as full as most rows. An unnamed first column is an index."""
     fullness = [0 if _COMMENT.fullmatch(cells[0]) else 1 + sum(map(bool, cells[1:])) for _, cells in top]
     counted = sorted(filter(None, fullness)) or [0]
-    return next(index for index, full in enumerate(fullness) if full >= counted[len(counted) // 2])
+    named = [not _USUAL_NAMES.isdisjoint(map(column_name, cells)) for _, cells in top]
+    return next(index for index, full in enumerate(fullness) if named[index] or full >= counted[len(counted) // 2])
 
 
 def _names(path: Path, number: int, cells: list[str]) -> list[str]:

@@ -1,8 +1,11 @@
 """Rows of an Excel or OpenDocument workbook."""
 
 import datetime
+import functools
 import io
+import re
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,9 +17,13 @@ from slmgate.files.grid import Line, rows_under_header
 from slmgate.files.rows import Reading, SourceRow, row_error
 from slmgate.files.text import open_bytes, too_large
 from slmgate.limits import MAX_UNPACKED_BYTES
+from slmgate.progress import log
 from slmgate.settings import suggest
 
 _EXCEL_DIGITS = 15
+_MOST_CELLS = 50_000_000
+_CORNER = re.compile(rb'<dimension ref="\w+:(([A-Z]{1,3})(\d{1,7}))"')
+_ERROR_CELL = re.compile(rb'<c r="(\w+)"[^<>]* t="e"')
 
 
 def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
@@ -28,14 +35,27 @@ def read_sheets(path: Path) -> dict[str, list[list[Any]]]:
     with open_bytes(path) as stream:
         data = io.BytesIO(stream.read())
     try:
-        if zipfile.is_zipfile(data) and sum(m.file_size for m in zipfile.ZipFile(data).filelist) > MAX_UNPACKED_BYTES:
-            raise too_large(path)
+        if zipfile.is_zipfile(data):
+            _check_archive(path, zipfile.ZipFile(data))
         data.seek(0)
         book = CalamineWorkbook.from_filelike(data)
         names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
         return {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
-    except (CalamineError, zipfile.BadZipFile) as error:
+    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
         raise DataError(f"{path} is not a workbook that can be read: {error}.") from None
+
+
+def _check_archive(path: Path, archive: zipfile.ZipFile) -> None:
+    """The reader allocates a sheet's whole rectangle, and gives a cell with an error as empty."""
+    if sum(member.file_size for member in archive.filelist) > MAX_UNPACKED_BYTES:
+        raise too_large(path)
+    for sheet in (archive.read(name) for name in archive.namelist() if name.startswith("xl/worksheets/sheet")):
+        if corner := _CORNER.search(sheet):
+            width = functools.reduce(lambda number, letter: number * 26 + letter - ord("@"), corner[2], 0)
+            if width * int(corner[3]) > _MOST_CELLS:
+                raise DataError(f"{path}: a sheet reaches to {corner[1].decode()}. Delete its unused rows and columns.")
+        if errors := b", ".join(_ERROR_CELL.findall(sheet)[:5]):
+            log.warning("%s: cells with an error such as #N/A are read as empty: %s.", path, errors.decode())
 
 
 def _choose(path: Path, sheets: dict[str, list[list[Any]]], asked: str | None) -> list[list[Any]]:

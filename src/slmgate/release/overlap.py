@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from pathlib import Path
 
 from slmgate.config.loading import load_config
@@ -17,6 +18,7 @@ from slmgate.errors import UsageError
 from slmgate.records import Dataset
 from slmgate.release.datasets import PathLike, typed_dataset
 from slmgate.results.overlap import CheckedSet, Cleaned, OverlapReport
+from slmgate.runs.cluster import cluster_executor
 
 
 def overlap(
@@ -26,6 +28,7 @@ def overlap(
     clean: PathLike | None = None,
     show_heldout: bool = False,
     executor: Executor | None = None,
+    cluster: str | None = None,
     config: PathLike | None = None,
 ) -> OverlapReport:
     """Finds the examples of the datasets, tasks or files in `against`, or of every evaluation set, in `training`.
@@ -39,14 +42,15 @@ def overlap(
         check_cleanable(files[0], Path(clean))
     datasets = _evaluation_sets(load_config(config), against)
     dropped: set[int] = set()
-    flagged = find_overlap(
-        files,
-        datasets,
-        ngram=ngram,
-        show_heldout=show_heldout,
-        executor=executor,
-        matched_rows=dropped if clean else None,
-    )
+    with cluster_executor(cluster) if cluster else nullcontext(executor) as searcher:
+        flagged = find_overlap(
+            files,
+            datasets,
+            ngram=ngram,
+            show_heldout=show_heldout,
+            executor=searcher,
+            matched_rows=dropped if clean else None,
+        )
     if clean:
         write_cleaned(files[0], Path(clean), dropped)
     counts = Counter(match.dataset for match in flagged)
