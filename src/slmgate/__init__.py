@@ -7,6 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from slmgate.release.bisect import bisect as bisect
+    from slmgate.release.canary import canary as canary
+    from slmgate.release.export import export as export
+    from slmgate.release.history import history as history
+    from slmgate.release.listing import list_runs as list_runs
+    from slmgate.release.listing import sql as sql
+    from slmgate.release.pack import pack as pack
+    from slmgate.release.pack import unpack as unpack
     from slmgate.release.build import build as build
     from slmgate.release.compare import compare as compare
     from slmgate.release.datasets import data_add as data_add
@@ -52,6 +60,14 @@ _VERBS = {
     "init": "start",
     "run": "run",
     "show": "run",
+    "bisect": "bisect",
+    "canary": "canary",
+    "export": "export",
+    "history": "history",
+    "list_runs": "listing",
+    "sql": "listing",
+    "pack": "pack",
+    "unpack": "pack",
 }
 __all__ = sorted(_VERBS)
 

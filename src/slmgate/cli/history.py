@@ -1,5 +1,134 @@
-"""Commands."""
+"""Commands that look back: runs, history, bisect, sql, export, pack and unpack."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Argument, Option
+
+import slmgate
+from slmgate.cli.options import ConfigFile, Critical, Json, ShowHeldout, Work, grouped
+from slmgate.cli.output import emit, lazily, printing
 
 commands = typer.Typer()
+
+_RUN = "A run's id, or its first six characters."
+
+
+@dataclass
+class Filters:
+    """Which stored runs to take."""
+
+    model: Annotated[str | None, Option(metavar="NAME", help="Only this model. * stands for any text.")] = None
+    task: Annotated[str | None, Option(metavar="NAME", help="Only this task. * stands for any text.")] = None
+    since: Annotated[str | None, Option(metavar="DATE", help="Only from this day or time on, in UTC.")] = None
+    config: ConfigFile = None
+
+
+@commands.command()
+@grouped
+def runs(
+    filters: Filters,
+    dataset: Annotated[str | None, Option(metavar="NAME", help="Only this dataset, or NAME@VERSION.")] = None,
+    last: Annotated[int | None, Option(min=1, metavar="N", help="Only the newest N.")] = None,
+    json: Json = False,
+) -> None:
+    """List the stored runs, oldest first."""
+    emit(slmgate.list_runs(dataset=dataset, last=last, **vars(filters)), json, lazily("history", "show_list"))
+
+
+@commands.command()
+@grouped
+def history(
+    filters: Filters,
+    metric: Annotated[str, Option(metavar="NAME", help="Any metric, such as field.currency.")] = "score",
+    slice: Annotated[str, Option("--slice", metavar="SLICE", help="Any slice, such as lang:de.")] = "overall",
+    example: Annotated[str | None, Option(metavar="ID", help="Follow one example, with its outputs.")] = None,
+    rescore: Annotated[
+        bool, Option("--rescore", help="Score the old outputs with the config's labels and scorers of today.")
+    ] = False,
+    scorer: Annotated[str | None, Option(metavar="TYPE", help="Score the old outputs with this scorer.")] = None,
+    show_heldout: ShowHeldout = False,
+    json: Json = False,
+) -> None:
+    """Follow a metric across runs, and name the run where it fell."""
+    followed = slmgate.history(
+        metric, slice, example=example, rescore=rescore, scorer=scorer, show_heldout=show_heldout, **vars(filters)
+    )
+    emit(followed, json, lazily("history", "show_history"))
+
+
+@commands.command()
+@grouped
+def bisect(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Checkpoints or run ids in order, the first good.")],
+    work: Work,
+    metric: Annotated[str | None, Option(metavar="NAME", help="Judge by this metric, not by the gate.")] = None,
+    slice: Annotated[str | None, Option("--slice", metavar="SLICE", help="Judge by this slice, likewise.")] = None,
+    critical: Critical = None,
+    json: Json = False,
+) -> None:
+    """Find the first bad checkpoint of a list, with few runs."""
+    found = slmgate.bisect(*models, metric=metric, slice=slice, critical=critical or (), **work.options)
+    emit(found, json, lazily("history", "show_bisection"))
+    raise typer.Exit(3 if found.result == "inconclusive" else 0)
+
+
+@commands.command()
+def sql(
+    query: Annotated[str, Argument(help="One SELECT over the views runs, outcomes, scores, slices and generations.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write .csv, .parquet or .jsonl instead.")
+    ] = None,
+    show_heldout: ShowHeldout = False,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Query the store, read-only."""
+    from slmgate.files.tables import write_table
+
+    result = slmgate.sql(query, show_heldout=show_heldout, config=config)
+    if output:
+        write_table(output, result.rows)
+    if json or not output:
+        emit(result, json, lazily("history", "show_query"))
+
+
+@commands.command()
+def export(
+    run: Annotated[str, Argument(help=_RUN)],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write .jsonl, .csv or .parquet instead.")
+    ] = None,
+    show_heldout: ShowHeldout = False,
+    config: ConfigFile = None,
+    _: Annotated[bool, Option("--json", help="Changes nothing: an export is JSON Lines.")] = False,
+) -> None:
+    """Print a run's examples, outputs and scores as JSON Lines."""
+    import msgspec
+
+    rows = slmgate.export(run, output=output, show_heldout=show_heldout, config=config)
+    if output is None:
+        with printing():
+            sys.stdout.buffer.writelines(msgspec.json.encode(row) + b"\n" for row in rows)
+
+
+@commands.command()
+def pack(
+    runs: Annotated[list[str], Argument(metavar="RUN...", help=_RUN)],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The file to write, NAME.slmpack.")],
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Write runs to one file, for another machine's store."""
+    emit(slmgate.pack(*runs, output=output, config=config), json, lazily("history", "show_list"))
+
+
+@commands.command()
+def unpack(
+    file: Annotated[Path, Argument(help="A file from `slmgate pack`.")], config: ConfigFile = None, json: Json = False
+) -> None:
+    """Merge packed runs into the store."""
+    emit(slmgate.unpack(file, config=config), json, lazily("history", "show_list"))

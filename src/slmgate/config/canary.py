@@ -1,7 +1,19 @@
 """A suite's `canary`: public benchmarks that show general damage."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from slmgate.config.policy import Count, Fraction
 
 
 class CanarySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    tasks: tuple[str, ...]
+    """`tasks` are lm-evaluation-harness's names for tasks, groups or tags, its own or those in `task_folder`."""
+
+    tasks: Annotated[tuple[str, ...], Meta(min_length=1)] = ("hellaswag", "arc_easy")
+    limit: Count | None = None
+    fewshot: Annotated[int, Meta(ge=0)] | None = None
+    task_folder: str | None = None
+    metric: str | None = None
+    max_drop: Fraction | None = None
+    block: bool = False

@@ -20,7 +20,7 @@ _MOST_CARDS = 50_000
 _TEXT_LENGTHS = (16_000, 2_000, 800, 400, 200)
 # However many there are, the examples that a reviewer meets first stay whole.
 _WHOLE_CARDS = 100
-_TOKEN = re.compile(r"\w+|\s+|.")
+_TOKEN = re.compile(r"\w+(?:[.,]\d+)*|\s+|.")
 
 
 class Reply(Struct):

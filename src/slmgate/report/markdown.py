@@ -64,12 +64,12 @@ def _more(total: int, shown: int, noun: str) -> str:
 
 def _blocks(decision: Decision, limit: int) -> Iterator[str]:
     yield f"## {_SIGNS[decision.decision]} {decision.decision.upper()}: {_prose(wording.headline(decision))}"
-    reasons = decision.reasons[: limit // 2]
+    reasons = selection.notable_reasons(decision, limit // 2)
     yield "\n".join(f"- **{r.level}** ({_code(r.rule)}): {_prose(r.message)}" for r in reasons)
     yield _more(len(decision.reasons), len(reasons), "reason")
     yield _sides(decision)
     yield from _slices(decision, limit)
-    if explanations := decision.explanations[: limit // 4]:
+    if explanations := selection.notable_explanations(decision)[: limit // 4]:
         yield "### What the losses have in common"
         yield _listed((_code(e.task), e.message) for e in explanations)
     yield from _device(decision, limit // 4)

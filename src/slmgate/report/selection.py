@@ -1,12 +1,12 @@
 """Which rows and examples a short report shows, and the axis that intervals are drawn on."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, get_args
 
 from slmgate.records import OVERALL, SCORE
-from slmgate.results.decision import Change, Decision, Level, Reason, Row
+from slmgate.results.decision import Change, Decision, Explanation, Level, Reason, Row
 
 _LEVELS = get_args(Level)
 _DROPS = ("regressed", "minor-regression", "possible-regression")
@@ -73,6 +73,22 @@ def notable_rows(decision: Decision, limit: int) -> list[Row]:
     rows = main_rows(decision)
     kept = set(by_concern(rows, decision)[:limit])
     return [row for row in rows if row in kept]
+
+
+def notable_reasons(decision: Decision, limit: int) -> list[Reason]:
+    """At most `limit`, and few enough of each rule that one which fires on many rows does not hide the others."""
+    seen: Counter[str] = Counter()
+    kept = []
+    for reason in decision.reasons:
+        seen[reason.rule] += 1
+        if seen[reason.rule] <= (limit // 2 if reason.level == decision.reasons[0].level else limit // 5):
+            kept.append(reason)
+    return kept[:limit]
+
+
+def notable_explanations(decision: Decision) -> list[Explanation]:
+    """Those about one field come last, since its row says the same."""
+    return sorted(decision.explanations, key=lambda explanation: explanation.kind == "field")
 
 
 def notable_changes(decision: Decision) -> list[Change]:

@@ -15,6 +15,7 @@ from slmgate.results.decision import Change, Decision, Row
 
 _MOST_REASONS = 10
 _MOST_ROWS = 30
+_MOST_FINDINGS = 6
 _MOST_DIFFERENCES = 12
 _MOST_CHANGES = 3
 _NARROWEST_BAR, _WIDEST_BAR = 11, 41
@@ -121,7 +122,7 @@ def _show_sides(decision: Decision) -> None:
 
 
 def _show_reasons(decision: Decision) -> None:
-    if reasons := decision.reasons[:_MOST_REASONS]:
+    if reasons := selection.notable_reasons(decision, _MOST_REASONS):
         console.print()
         console.print(
             _grid(
@@ -200,7 +201,7 @@ def _bar(row: Row, axis: Axis, width: int) -> Text:
 
 
 def _show_explanations(decision: Decision) -> None:
-    if explanations := decision.explanations[:_MOST_REASONS]:
+    if explanations := selection.notable_explanations(decision)[:_MOST_FINDINGS]:
         heading("What the losses have in common")
         console.print(_grid([plain(wording.shorten(e.task, 20), "dim"), plain(e.message)] for e in explanations))
         _more(len(decision.explanations), len(explanations), "finding")

@@ -149,9 +149,13 @@ def difference_values(difference: Difference, length: int) -> tuple[str, str]:
     return shorten_both(values[0], values[1], length)
 
 
+def changed_counts(decision: Decision) -> list[str]:
+    """Worse and better count the score, as the rows do."""
+    scored = [change.worse for change in decision.changed if change.baseline.score != change.candidate.score]
+    others = {"in other metrics only": len(decision.changed) - len(scored), "held out": decision.heldout_changed}
+    counts = {"worse": sum(scored), "better": scored.count(False)} | {what: n for what, n in others.items() if n}
+    return [f"{n:,} {what}" for what, n in counts.items()]
+
+
 def changed_summary(decision: Decision) -> str:
-    worse = sum(change.worse for change in decision.changed)
-    summary = f"{worse:,} worse, {len(decision.changed) - worse:,} better"
-    if decision.heldout_changed:
-        summary += f"; {decision.heldout_changed:,} held out and not shown"
-    return summary
+    return ", ".join(changed_counts(decision)) + " and not shown" * bool(decision.heldout_changed)

@@ -1,0 +1,121 @@
+"""A metric across one task's runs, and the first run at which it fell."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from slmgate.config.policy import Policy
+from slmgate.gating.pairs import Pair, cluster_of
+from slmgate.gating.rows import findings
+from slmgate.records import Example, Outcome, Run
+from slmgate.results.decision import Row
+from slmgate.results.history import Fall, Point
+
+FALSE_FALL = 0.05
+
+
+class _Seen(NamedTuple):
+    run: Run
+    merit: float
+
+
+class _Look(NamedTuple):
+    point: Point
+    against: str
+    row: Row
+    adjacent: bool
+
+
+class Trend:
+    """Takes runs oldest first, and keeps two: the last, to see a sudden fall, and the best, to see a slow one.
+
+    One example alone is not `tested`: any loss counts as a fall.
+    """
+
+    def __init__(self, metric: str, slice: str, policy: Policy, cluster: str | None, tested: bool) -> None:
+        self.metric, self.slice, self.policy, self.cluster, self.tested = metric, slice, policy, cluster, tested
+        self.points: list[Point] = []
+        self._looks: list[_Look] = []
+        self._before: Run | None = None
+        self._last: _Seen | None = None
+        self._best: _Seen | None = None
+
+    def add(self, run: Run, output: str | None = None) -> None:
+        point = self._point(run, output)
+        if point.scorers_changed:
+            self._last = self._best = None  # Scores from different scorers say nothing of the model.
+        if point.value is not None:
+            if self._last and (change := self._compare(point, self._last.run, run, adjacent=True)) and self.tested:
+                point = replace(point, change=change)
+            if self._best and self._best is not self._last:
+                self._compare(point, self._best.run, run, adjacent=False)
+            self._last = _Seen(run, self.policy.sign(self.metric) * point.value)
+            if self._best is None or self._last.merit >= self._best.merit:
+                self._best = self._last
+        self._before = replace(run, outcomes=[])
+        self.points.append(point)
+
+    def first_fall(self) -> Fall | None:
+        """Half of the chance of a false fall goes to the pairs of neighbours, and half to all other pairs.
+
+        The best run is picked for how it looks, so every earlier run counts as a comparison, made or not.
+        """
+        steps = sum(point.value is not None for point in self.points) - 1
+        for point, against, row, adjacent in self._looks:
+            fall = Fall(task=point.task, run=point.run, model=point.model, time=point.time, against=against)
+            p = (1 if row.p is None else row.p) * 2 * (steps if adjacent else steps * (steps - 1) / 2)
+            if row.worse and not self.tested:
+                return fall
+            if p <= FALSE_FALL:
+                return replace(fall, row=row, p=p)
+        return None
+
+    def _point(self, run: Run, output: str | None) -> Point:
+        values = [outcome.scores[self.metric] for outcome in run.outcomes if self.metric in outcome.scores]
+        old, new = (self._before or run).manifest, run.manifest
+        assert old and new
+        return Point(
+            run=run.id,
+            model=run.model,
+            task=run.task,
+            time=run.time,
+            value=fmean(values) if values else None,
+            n=len(values),
+            missing=sum(not outcome.scores for outcome in run.outcomes),
+            dataset=run.dataset,
+            dataset_changed=old.dataset_sha256 != new.dataset_sha256,
+            scorers_changed=old.scorers != new.scorers,
+            output=output,
+        )
+
+    def _compare(self, point: Point, old: Run, new: Run, adjacent: bool) -> Row | None:
+        """Over the examples that both runs scored, and that kept their question and label."""
+        earlier = {outcome.example.id: outcome for outcome in old.outcomes if self.metric in outcome.scores}
+        shared = [
+            (self._bare(before), self._bare(after))
+            for after in new.outcomes
+            if self.metric in after.scores
+            and (before := earlier.get(after.example.id))
+            and _meaning(before.example) == _meaning(after.example)
+        ]
+        if not shared:
+            return None
+        olds, news = map(list, zip(*shared, strict=True))
+        policy = replace(self.policy, metrics=(self.metric,), max_false_block=1)
+        pair = Pair(
+            replace(old, outcomes=olds), replace(new, outcomes=news), policy, cluster=self.cluster and "cluster"
+        )
+        row = next(finding.row for finding in findings([pair]) if finding.row.metric == self.metric)
+        row = replace(row, slice=self.slice, critical=False)
+        self._looks.append(_Look(point, old.id, row, adjacent))
+        return row
+
+    def _bare(self, outcome: Outcome) -> Outcome:
+        """With no other metric and no slice, a pair gives the one row that is wanted."""
+        extra = {"cluster": cluster_of(outcome.example, self.cluster)} if self.cluster else {}
+        return Outcome(Example(outcome.example.id, extra=extra), scores={self.metric: outcome.scores[self.metric]})
+
+
+def _meaning(example: Example) -> object:
+    return example.input, example.expected, example.extra.get("check"), example.extra.get("tools")

@@ -1,0 +1,102 @@
+"""Between the harness's requests and ours. This is imported only in the harness's own process."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from slmgate.errors import UsageError
+from slmgate.interop.harness.likelihoods import Continuation, Likelihoods, likelihood_request
+from slmgate.records import Decoding, Generation, Message, Request
+
+_CHAT = "\0chat\0"
+_DECODING = ("temperature", "top_p", "top_k", "min_p")
+_UNDERSTOOD = {*_DECODING, "until", "max_gen_toks", "do_sample"}
+
+
+def chat_as_text(messages: list[Message], add_generation_prompt: bool = True) -> str:
+    """The harness wants a template's text. It gets the messages, and each model applies its own template later."""
+    turns, begun = (messages, "") if add_generation_prompt else (messages[:-1], messages[-1]["content"])
+    return f"{_CHAT}{json.dumps(turns)}{_CHAT}{begun}"
+
+
+def requests_for(instances: list[Any], task: str, example: str) -> list[Request]:
+    """One item's requests: one for all its likelihoods, then one for each text to generate."""
+    weighed = [_continuation(instance) for instance in instances if not _generates(instance)]
+    requests = [likelihood_request(weighed, task, example)] if weighed else []
+    for instance in filter(_generates, instances):
+        messages, text = _split(instance.args[0])
+        if messages and text:
+            raise UsageError(f"{task} begins the model's answer for it, which needs `chat_template: plain`.")
+        turns, decoding = messages or [{"role": "user", "content": text}], _decoding(instance.args[1], task)
+        requests += [Request(turns, decoding, repeat=n, task=task, example=example) for n in range(instance.repeats)]
+    return requests
+
+
+class Replay(LM):  # type: ignore[misc]
+    """The model as the harness sees it: it tells the answers that slmgate has gathered."""
+
+    tokenizer_name = "slmgate"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._replies: dict[tuple[Any, ...], Iterator[Any]] = {}
+
+    def learn(self, instances: list[Any], generations: list[Generation]) -> None:
+        """`generations` answer `requests_for` these instances."""
+        answers = iter(generations)
+        if weighed := [instance for instance in instances if not _generates(instance)]:
+            found = _likelihoods(next(answers), len(weighed))
+            for instance, total, greedy in zip(weighed, found.log_likelihoods, found.greedy, strict=True):
+                reply = (total, greedy) if instance.request_type == "loglikelihood" else total
+                self._replies[_key(instance)] = iter([reply] * instance.repeats)
+        for instance in filter(_generates, instances):
+            self._replies[_key(instance)] = iter([next(answers).text for _ in range(instance.repeats)])
+
+    def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
+        return chat_as_text(chat_history, add_generation_prompt)
+
+    def loglikelihood(self, requests: list[Any]) -> list[Any]:
+        if stray := next((instance for instance in requests if _key(instance) not in self._replies), None):
+            raise UsageError(f"{stray.task_name} words its questions anew each time, so it cannot be paired.")
+        return [next(self._replies[_key(instance)]) for instance in requests]
+
+    loglikelihood_rolling = generate_until = loglikelihood
+
+
+def _generates(instance: Any) -> bool:
+    return bool(instance.request_type == "generate_until")
+
+
+def _key(instance: Any) -> tuple[Any, ...]:
+    return instance.task_name, instance.doc_id, instance.request_type, instance.idx, repr(instance.args)
+
+
+def _split(context: str) -> tuple[list[Message], str]:
+    if not context.startswith(_CHAT):
+        return [], context
+    _, messages, text = context.split(_CHAT, 2)
+    return json.loads(messages), text
+
+
+def _continuation(instance: Any) -> Continuation:
+    context, text = instance.args if instance.request_type == "loglikelihood" else ("", *instance.args)
+    return Continuation(*_split(context), str(text))
+
+
+def _decoding(written: dict[str, Any], task: str) -> Decoding:
+    keys = normalize_gen_kwargs(written)
+    if ignored := sorted(keys.keys() - _UNDERSTOOD):
+        raise UsageError(f"{task} generates with {', '.join(ignored)}, which slmgate's backends cannot do.")
+    sampling = {key: keys[key] for key in _DECODING if keys["do_sample"] and keys.get(key)}
+    return Decoding(max_tokens=keys["max_gen_toks"], stop=tuple(filter(None, keys["until"])), **sampling)
+
+
+def _likelihoods(generation: Generation, count: int) -> Likelihoods:
+    """The harness takes no gaps. What it makes of a stand-in is thrown away."""
+    if generation.failed:
+        return Likelihoods("", [0.0] * count, [False] * count)
+    return msgspec.json.decode(generation.text, type=Likelihoods)

@@ -1,0 +1,110 @@
+"""`bisect`: finds where an ordered list of checkpoints turns bad."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Unpack
+
+from slmgate.errors import UsageError
+from slmgate.gating.rows import findings
+from slmgate.gating.wording import movement
+from slmgate.progress import log
+from slmgate.records import OVERALL, SCORE
+from slmgate.release.gate import GateResult, gate_models
+from slmgate.results.decision import Reason
+from slmgate.results.history import Bisection, Probe
+from slmgate.runs.options import RunOptions
+from slmgate.runs.runner import Runner
+from slmgate.settings import suggest
+
+Judgement = tuple[Literal["good", "bad", "unknown"], list[str]]
+
+
+def bisect(
+    *models: str | Path,
+    metric: str | None = None,
+    slice: str | None = None,
+    critical: Sequence[str] = (),
+    **options: Unpack[RunOptions],
+) -> Bisection:
+    """Gates checkpoints against the first, which is taken to be good, on the assumption that bad ones stay bad.
+
+    A checkpoint is bad if the gate blocks it or, with `metric` or `slice`, if that row regresses.
+    """
+    names = list(map(str, models))
+    if len(set(names)) < max(2, len(names)):
+        raise UsageError("Name at least two models in order, each once, with a good one first.")
+    row = (metric or SCORE, slice or OVERALL) if metric or slice else None
+    probes: dict[int, Probe] = {}
+    with Runner(options) as runner:
+        opened = [runner.model(name) for name in names]
+        if row:
+            _check_row(runner, *row)
+        while (place := _next(probes, len(names))) is not None:
+            result = gate_models(runner, opened[0], opened[place], critical=critical)
+            verdict, why = _by_row(result, *row) if row else _by_gate(result)
+            runs = result.decision.candidate.runs
+            probes[place] = Probe(position=place + 1, model=names[place], verdict=verdict, why=why, runs=runs)
+            log.info("%s is %s.", names[place], verdict)
+    good, bad = _bounds(probes, len(names))
+    suspects = names[good + 1 : bad + 1]
+    found = bad == good + 1 < len(names)
+    return Bisection(
+        result="found" if found else "inconclusive" if suspects else "all-good",
+        first_bad=names[bad] if found else None,
+        last_good=names[good],
+        suspects=suspects,
+        models=names,
+        probes=list(probes.values()),
+    )
+
+
+def _bounds(probes: dict[int, Probe], count: int) -> tuple[int, int]:
+    """The last place that is known to be good, and the first that is known to be bad, or else `count`."""
+    good = max((place for place, probe in probes.items() if probe.verdict == "good"), default=0)
+    return good, min((place for place, probe in probes.items() if probe.verdict == "bad"), default=count)
+
+
+def _next(probes: dict[int, Probe], count: int) -> int | None:
+    """The last checkpoint until one is bad, then the middle one. One that cannot be judged is passed over."""
+    good, bad = _bounds(probes, count)
+    aim = count if bad == count else (good + bad) / 2
+    untried = (place for place in range(good + 1, bad) if place not in probes)
+    return min(untried, key=lambda place: abs(place - aim), default=None)
+
+
+def _check_row(runner: Runner, metric: str, slice: str) -> None:
+    metrics = {name for task in runner.tasks for name in runner.scoring(task).metrics}
+    slices = {OVERALL, *(name for task in runner.tasks for example in task.examples for name in example.slices)}
+    for flag, name, known in (("--metric", metric, metrics), ("--slice", slice, slices)):
+        if name not in known:
+            raise UsageError(f"{flag}: this work has no {name!r}. {suggest(name, known)}")
+
+
+def _by_gate(result: GateResult) -> Judgement:
+    reasons = [reason for reason in result.decision.reasons if not _was_always_so(reason, result)]
+    if blocks := [reason.message for reason in reasons if reason.level == "block"]:
+        return "bad", blocks
+    if doubts := [reason.message for reason in reasons if reason.level == "inconclusive"]:
+        return "unknown", doubts
+    return "good", [reason.message for reason in reasons if reason.rule in ("regression", "canary")]
+
+
+def _was_always_so(reason: Reason, result: GateResult) -> bool:
+    """A floor that the good checkpoint misses too would make every other one bad."""
+    if reason.rule != "floor":
+        return False
+    pair = next(pair for pair in result.pairs if pair.task == reason.task)
+    row = next(r for r in result.decision.rows if (r.task, r.metric, r.slice) == (reason.task, reason.metric, OVERALL))
+    return row.baseline is not None and pair.policy.sign(row.metric) * (row.baseline - pair.floors[row.metric]) < 0
+
+
+def _by_row(result: GateResult, metric: str, slice: str) -> Judgement:
+    if result.decision.stopped:
+        return _by_gate(result)
+    pairs = [pair for pair in result.pairs if pair.role == "task"]
+    found = [f for f in findings(pairs) if (f.row.metric, f.row.slice) == (metric, slice)]
+    if fallen := [movement(f.row) for f in found if f.row.verdict == "regressed" or f.collapsed]:
+        return "bad", fallen
+    if not found or any(f.row.missing for f in found):
+        return "unknown", [f"Not every example in {slice} has {metric} on both sides."]
+    return "good", [movement(f.row) for f in found]

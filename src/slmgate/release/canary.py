@@ -1,0 +1,203 @@
+"""`canary`: public benchmarks from lm-evaluation-harness, paired like any other task."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from slmgate.backends.embedded.backend import PLAIN_TEMPLATE
+from slmgate.config.canary import CanarySpec
+from slmgate.config.loading import overridden
+from slmgate.config.policy import Policy
+from slmgate.errors import ConfigError, UsageError
+from slmgate.gating.decide import decide
+from slmgate.gating.pairs import Pair
+from slmgate.gating.rows import findings
+from slmgate.gating.wording import movement, points
+from slmgate.interop.harness.benchmarks import Benchmark, Order, Pin
+from slmgate.interop.harness.client import HarnessClient
+from slmgate.interop.harness.likelihoods import Weighing, Weighs, wants_likelihoods
+from slmgate.records import OVERALL, SCORE, Example, Generation, Outcome, Request, Run
+from slmgate.release.lock import find_baseline
+from slmgate.results.decision import Decision, Reason
+from slmgate.runs.model import Model, generation_keys
+from slmgate.runs.options import RunOptions
+from slmgate.runs.runner import Runner, now
+from slmgate.runs.stored_model import StoredModel
+from slmgate.settings import Place
+from slmgate.stats.significance import holm
+
+
+def canary(
+    model: str | Path,
+    baseline: str | Path | None = None,
+    *,
+    suite: str | None = None,
+    tasks: Sequence[str] = (),
+    limit: int | None = None,
+    fewshot: int | None = None,
+    task_folder: str | Path | None = None,
+    metric: str | None = None,
+    block: bool = False,
+    concurrency: int | None = None,
+    allow_unpinned: bool = False,
+    resume: bool = False,
+    config: str | Path | None = None,
+) -> Decision:
+    """Runs the benchmarks on both models. What is named here wins over the suite's `canary`."""
+    options = RunOptions(
+        suite=suite, limit=limit, concurrency=concurrency, allow_unpinned=allow_unpinned, resume=resume, config=config
+    )
+    named = {
+        "tasks": ([tasks] if isinstance(tasks, str) else list(tasks)) or None,
+        "fewshot": fewshot,
+        "task_folder": task_folder and str(Path(task_folder).absolute()),
+        "metric": metric,
+        "block": block or None,
+    }
+    with Runner(options) as runner:
+        spec = _as_spec(runner.suite.canary if runner.suite else None)
+        spec = overridden(spec, {key: value for key, value in named.items() if value is not None}, Place())
+        candidate = runner.model(model)
+        reference, notes = find_baseline(runner, baseline)
+        trial = Canary(runner, reference, candidate, spec)
+        pairs, reasons = trial.run()
+        return decide(pairs, trial.policy, [*notes, *reasons])
+
+
+class Canary:
+    """Making one finds what is stored, and refuses what cannot be done, before any inference."""
+
+    def __init__(self, runner: Runner, baseline: Model, candidate: Model, spec: CanarySpec | Sequence[str]) -> None:
+        self._runner, self._baseline, self._candidate, self._spec = runner, baseline, candidate, _as_spec(spec)
+        self.policy = _policy(runner.config.gate, self._spec)
+        self._harness = HarnessClient(self._order(), runner.store.folder / "canary")
+        self._runs = self._all_stored()
+        for model in () if self._runs else (baseline, candidate):
+            for benchmark in self._harness.benchmarks(_chats(model)):
+                self._check(model, benchmark)
+
+    def run(self) -> tuple[list[Pair], list[Reason]]:
+        """The pairs, whose falls warn, and the reasons to block if the canary is set to."""
+        with closing(self._harness):
+            olds, news = self._runs or [self._run_all(model) for model in (self._baseline, self._candidate)]
+        pairs = [Pair(old, new, self.policy, "canary") for old, new in zip(olds, news, strict=True)]
+        return pairs, list(_blocks(pairs, self.policy)) if self._spec.block else []
+
+    def _order(self) -> Order:
+        spec, runner = self._spec, self._runner
+        folder = spec.task_folder and runner.config.place.path(spec.task_folder)
+        if folder and not folder.is_dir():
+            raise ConfigError(f"The canary's task folder {folder} does not exist.")
+        return Order(
+            names=tuple(dict.fromkeys(spec.tasks)),
+            limit=runner.options.get("limit") or spec.limit or (runner.suite.limit if runner.suite else None),
+            fewshot=spec.fewshot,
+            metric=spec.metric,
+            folder=str(folder) if folder else None,
+            root=str(runner.config.root),
+        )
+
+    def _all_stored(self) -> list[list[Run]] | None:
+        """Both sides' runs or neither's, so that the two always had the same items."""
+        sides = []
+        for model in (self._baseline, self._candidate):
+            pins = self._harness.known_pins(_chats(model)) or []
+            runs = [run for pin in pins if (run := self._stored(model, pin))]
+            if not pins or len(runs) < len(pins):
+                return None
+            sides.append(runs)
+        return sides
+
+    def _stored(self, model: Model, pin: Pin) -> Run | None:
+        store = self._runner.store
+        if (run_id := store.find_run(pin.manifest(model.identity).run_id)) is None:
+            return None
+        run = replace(store.load_run(run_id), model=model.name, task=self._task_name(pin))
+        return run if all(outcome.scores for outcome in run.outcomes) else None
+
+    def _task_name(self, pin: Pin) -> str:
+        """A task of the user's may have a benchmark's name."""
+        taken = {*self._runner.config.tasks, *(self._runner.suite.tasks if self._runner.suite else ())}
+        return f"canary:{pin.name}" if pin.name in taken else pin.name
+
+    def _check(self, model: Model, benchmark: Benchmark) -> None:
+        keys = generation_keys(model.identity, list(filter(wants_likelihoods, chain(*benchmark.requests))))
+        if len(self._runner.store.generations(keys)) == len(set(keys)) or isinstance(_backend(model), Weighs):
+            return
+        needs = f"The canary {benchmark.pin.name} needs log-likelihoods, and {model.name}"
+        if isinstance(model, StoredModel):
+            raise UsageError(f"{needs} has neither stored ones nor its weights at hand. Pack its canary runs too.")
+        raise UsageError(
+            f"{needs}'s backend, {model.identity.backend}, gives none. Name its GGUF or checkpoint in its place, "
+            "or a task that generates its answers, such as gsm8k."
+        )
+
+    def _run_all(self, model: Model) -> list[Run]:
+        with closing(model):
+            return [self._run_one(model, benchmark) for benchmark in self._harness.benchmarks(_chats(model))]
+
+    def _run_one(self, model: Model, benchmark: Benchmark) -> Run:
+        pin, answers = benchmark.pin, iter(self._answers(model, list(chain(*benchmark.requests))))
+        generations = [list(islice(answers, len(requests))) for requests in benchmark.requests]
+        scores = self._harness.scores(pin.name, _chats(model), generations)
+        manifest = pin.manifest(model.identity)
+        run = Run(
+            id=manifest.run_id,
+            model=model.name,
+            task=self._task_name(pin),
+            outcomes=list(map(_outcome, benchmark.examples, generations, scores)),
+            manifest=manifest,
+            dataset=pin.name,
+            time=now(),
+        )
+        self._runner.store.save_run(run)
+        return run
+
+    def _answers(self, model: Model, requests: list[Request]) -> list[Generation]:
+        weighing = Model(
+            model.name, model.spec, model.place, self._runner.store, lambda *_: Weighing(_backend(model), model.identity)
+        )
+        weighed = iter(weighing.generate(list(filter(wants_likelihoods, requests))))
+        written = iter(model.generate([request for request in requests if not wants_likelihoods(request)]))
+        return [next(weighed if wants_likelihoods(request) else written) for request in requests]
+
+
+def _as_spec(written: CanarySpec | Sequence[str] | None) -> CanarySpec:
+    return written if isinstance(written, CanarySpec) else CanarySpec(tasks=tuple(written)) if written else CanarySpec()
+
+
+def _policy(gate: Policy, spec: CanarySpec) -> Policy:
+    """The gate's statistics, without what it says of the user's own metrics and slices."""
+    return Policy(
+        max_drop=gate.max_drop if spec.max_drop is None else spec.max_drop,
+        min_slice=gate.min_slice,
+        max_false_block=gate.max_false_block,
+        method=gate.method,
+        seed=gate.seed,
+    )
+
+
+def _chats(model: Model) -> bool:
+    return model.identity.chat_template != PLAIN_TEMPLATE
+
+
+def _backend(model: Model) -> object:
+    return (model.live or model if isinstance(model, StoredModel) else model).backend
+
+
+def _outcome(example: Example, generations: list[Generation], scores: dict[str, float]) -> Outcome:
+    if failed := next((generation for generation in generations if generation.failed), None):
+        return Outcome(example, generations, error=failed.error or "no answer")
+    return Outcome(example, generations, scores, error=None if scores else "the harness gave it no score")
+
+
+def _blocks(pairs: list[Pair], policy: Policy) -> Iterator[Reason]:
+    """As for critical rows: a drop beyond the tolerance that survives Holm's correction over the benchmarks."""
+    found = [f for f in findings(pairs) if (f.row.metric, f.row.slice) == (SCORE, OVERALL)]
+    for finding, p in zip(found, holm([finding.p_drop for finding in found]), strict=True):
+        if (finding.row.verdict == "regressed" or finding.collapsed) and p <= policy.max_false_block:
+            message = f"{movement(finding.row)}, beyond the {points(policy.max_drop)} that this canary allows."
+            yield Reason(level="block", rule="canary", task=finding.row.task, metric=SCORE, slice=OVERALL, message=message)

@@ -1,0 +1,59 @@
+"""`export`: a stored run as rows that `compare` and the recorded backend read back."""
+
+from pathlib import Path
+from typing import Any
+
+from slmgate.config.loading import load_config
+from slmgate.files.exports import flattened
+from slmgate.files.tables import write_table
+from slmgate.progress import log
+from slmgate.records import Generation, Outcome
+from slmgate.store.store import Store
+
+_TEXTS = ("input", "expected", "output", "tool_calls", "repeats", "reason", "error")
+
+
+def export(
+    run: str, *, output: str | Path | None = None, show_heldout: bool = False, config: str | Path | None = None
+) -> list[dict[str, Any]]:
+    """One row to an example, also written to `output` if that is named.
+
+    A held-out example keeps its row and scores, so that a comparison stays whole, but its texts are `withheld`.
+    """
+    with Store(load_config(config).store_folder) as store:
+        outcomes = store.load_run(run).outcomes
+    rows = [_row(outcome, withheld=outcome.example.split == "heldout" and not show_heldout) for outcome in outcomes]
+    if withheld := sum("withheld" in row for row in rows):
+        log.warning("%d of %d rows are held out, and have scores but no text. --show-heldout adds it.", withheld, len(rows))
+    if output is not None:
+        write_table(output, rows if Path(output).suffix.lower() == ".jsonl" else map(flattened, rows))
+    return rows
+
+
+def _row(outcome: Outcome, withheld: bool) -> dict[str, Any]:
+    example, (first, *later) = outcome.example, outcome.generations
+    row = {
+        "id": example.id,
+        "slices": list(example.slices),
+        "input": example.input,
+        "expected": example.expected,
+        **_answer(first),
+        "scores": outcome.scores,
+        "split": example.split,
+        "reason": outcome.reason,
+        "error": outcome.error,
+    }
+    if later:
+        row["repeats"] = [_answer(generation) for generation in later]
+    if withheld:
+        row |= dict.fromkeys(row.keys() & _TEXTS) | {"withheld": True, "error": outcome.error and "it has no score"}
+    return row
+
+
+def _answer(generation: Generation) -> dict[str, Any]:
+    rare = {"tool_calls": generation.tool_calls, "thinking": generation.thinking}
+    return {
+        "output": None if generation.failed else generation.text,
+        "finish_reason": generation.finish_reason,
+        **{key: value for key, value in rare.items() if value},
+    }

@@ -1,0 +1,152 @@
+"""`history`: one metric across the stored runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from slmgate.config.loading import overridden
+from slmgate.config.policy import Policy
+from slmgate.config.spec import TaskSpec
+from slmgate.errors import UsageError
+from slmgate.gating.trend import Trend
+from slmgate.progress import log, track
+from slmgate.records import OVERALL, SCORE, Dataset, Outcome, Run
+from slmgate.release.listing import matching_runs
+from slmgate.release.preflight import policy_of, whole_task
+from slmgate.results.history import History, Point
+from slmgate.runs.runner import Runner
+from slmgate.runs.scoring import Scoring
+from slmgate.runs.tasks import Task, prepare_tasks
+from slmgate.settings import Place, suggest
+
+
+def history(
+    metric: str = SCORE,
+    slice: str = OVERALL,
+    *,
+    example: str | None = None,
+    model: str | None = None,
+    task: str | None = None,
+    since: str | None = None,
+    rescore: bool = False,
+    scorer: str | None = None,
+    show_heldout: bool = False,
+    config: str | Path | None = None,
+) -> History:
+    """The metric in each stored run, and each task's first significant fall. No model is run, and nothing stored.
+
+    `rescore` scores the outputs with the config's task as it is today; `scorer`, with a scorer of that type.
+    """
+    subject = _Subject(metric, slice, example, show_heldout)
+    with Runner({"config": config}) as runner:
+        headers = matching_runs(runner.store, model=model, task=task, since=since)
+        points: dict[str, Point] = {}
+        falls = []
+        for name in dict.fromkeys(run.task for run in headers):
+            source = _TaskRuns(runner, [run for run in headers if run.task == name], rescore, scorer)
+            trend = Trend(metric, slice, source.policy(), source.spec.cluster, tested=example is None)
+            for run in source.runs():
+                if outcomes := subject.outcomes_in(run):
+                    trend.add(replace(run, outcomes=outcomes), subject.output(outcomes))
+            if any(point.value is not None for point in trend.points):
+                points |= {point.run: point for point in trend.points}
+                falls += filter(None, [trend.first_fall()])
+        if not points and (every := runner.store.headers()):
+            raise subject.not_found() if headers else _no_runs(every, model, task)
+    ordered = [points[run.id] for run in headers if run.id in points]
+    return History(metric=metric, slice=slice, example=example, points=ordered, falls=falls)
+
+
+class _Subject:
+    """What is followed. It keeps the names that it meets, to help with a misspelt one."""
+
+    def __init__(self, metric: str, slice: str, example: str | None, show_heldout: bool) -> None:
+        self.metric, self.slice, self.example, self.show_heldout = metric, slice, example, show_heldout
+        self.metrics: set[str] = set()
+        self.slices = {OVERALL}
+
+    def outcomes_in(self, run: Run) -> list[Outcome]:
+        self.metrics.update(*(outcome.scores for outcome in run.outcomes))
+        self.slices.update(*(outcome.example.slices for outcome in run.outcomes))
+        return [
+            outcome
+            for outcome in run.outcomes
+            if self.example in (None, outcome.example.id) and self.slice in (OVERALL, *outcome.example.slices)
+        ]
+
+    def output(self, outcomes: list[Outcome]) -> str | None:
+        shown = self.example is not None and (self.show_heldout or outcomes[0].example.split != "heldout")
+        return outcomes[0].output if shown else None
+
+    def not_found(self) -> UsageError:
+        for noun, name, known in (("metric", self.metric, self.metrics), ("slice", self.slice, self.slices)):
+            if name not in known:
+                return UsageError(f"No run has the {noun} {name!r}. {suggest(name, known)}")
+        where = f"the slice {self.slice}" if self.example is None else f"an example {self.example!r} in {self.slice}"
+        return UsageError(f"No run has {self.metric} for {where}.")
+
+
+def _no_runs(stored: list[Run], model: str | None, task: str | None) -> UsageError:
+    for name, known in ((model, {run.model for run in stored}), (task, {run.task for run in stored})):
+        if name and name not in known:
+            return UsageError(f"No stored run matches {name!r}. {suggest(name, known)}")
+    return UsageError("No stored run matches. `slmgate runs` lists them.")
+
+
+@dataclass
+class _TaskRuns:
+    """One task's runs, loaded one at a time, and scored anew if that was asked for."""
+
+    runner: Runner
+    headers: list[Run]
+    rescore: bool
+    scorer: str | None
+
+    def __post_init__(self) -> None:
+        self.name = self.headers[0].task
+        self.configured = self.name in self.runner.config.tasks
+        self.spec = self.runner.config.tasks.get(self.name) or TaskSpec(data=self.name)
+        self.kinds = {s.get("type") for run in self.headers if run.manifest for s in run.manifest.scorers}
+
+    def policy(self) -> Policy:
+        """Only a function of the user's can say that less is better, and only the config can load it."""
+        config = self.runner.config
+        if self.configured and not self.scorer and (self.rescore or "python" in self.kinds):
+            return policy_of(self.runner, whole_task(self.runner, self.name))
+        return overridden(config.gate, self.spec.gate, config.place / "tasks" / self.name / "gate")
+
+    def runs(self) -> Iterator[Run]:
+        stored = track((self.runner.store.load_run(run.id) for run in self.headers), self.name, len(self.headers))
+        if not (self.rescore or self.scorer):
+            yield from stored
+        elif self.rescore and self.configured:
+            today = prepare_tasks(self.runner.config, {"task": self.name, "split": "all", "scorer": self.scorer})[0]
+            yield from (self._scored(_relabelled(run, today), self.runner.scoring(today)) for run in stored)
+        elif self.scorer and "lm-eval" not in self.kinds and not self.rescore:
+            yield from (self._scored(run, Scoring(self._task_of(run), self.runner.model)) for run in stored)
+        else:
+            log.info("%s is left out: the config has no such task to score it by.", self.name)
+
+    def _task_of(self, run: Run) -> Task:
+        examples = [outcome.example for outcome in run.outcomes]
+        spec = replace(self.spec, scorers=(str(self.scorer),))
+        dataset = Dataset(run.dataset, None, "", examples)
+        return Task(self.name, spec, Place(), dataset, examples, "all", None, None, self.runner.config.gate)
+
+    def _scored(self, run: Run, scoring: Scoring) -> Run:
+        """With one scorer for all runs, their manifests no longer tell what scored them."""
+        outcomes = scoring.outcomes([o.example for o in run.outcomes], [o.generations for o in run.outcomes])
+        return replace(run, outcomes=outcomes, manifest=run.manifest and replace(run.manifest, scorers=[]))
+
+
+def _relabelled(run: Run, task: Task) -> Run:
+    """The outcomes whose question is still in the dataset, with today's labels and slices."""
+    examples = {example.id: example for example in task.examples}
+    outcomes = [
+        replace(outcome, example=example)
+        for outcome in run.outcomes
+        if (example := examples.get(outcome.example.id)) and example.input == outcome.example.input
+    ]
+    return replace(run, outcomes=outcomes)
