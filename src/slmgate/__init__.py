@@ -8,14 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from slmgate.release.bisect import bisect as bisect
-    from slmgate.release.canary import canary as canary
-    from slmgate.release.export import export as export
-    from slmgate.release.history import history as history
-    from slmgate.release.listing import list_runs as list_runs
-    from slmgate.release.listing import sql as sql
-    from slmgate.release.pack import pack as pack
-    from slmgate.release.pack import unpack as unpack
     from slmgate.release.build import build as build
+    from slmgate.release.canary import canary as canary
     from slmgate.release.compare import compare as compare
     from slmgate.release.datasets import data_add as data_add
     from slmgate.release.datasets import data_diff as data_diff
@@ -24,12 +18,18 @@ if TYPE_CHECKING:
     from slmgate.release.datasets import data_sample as data_sample
     from slmgate.release.datasets import data_show as data_show
     from slmgate.release.datasets import data_verify as data_verify
+    from slmgate.release.export import export as export
     from slmgate.release.gate import gate as gate
-    from slmgate.release.labels import data_incident as data_incident
-    from slmgate.release.labels import data_relabel as data_relabel
-    from slmgate.release.overlap import overlap as overlap
+    from slmgate.release.history import history as history
     from slmgate.release.judge import judge_calibrate as judge_calibrate
     from slmgate.release.judge import judge_sheet as judge_sheet
+    from slmgate.release.labels import data_incident as data_incident
+    from slmgate.release.labels import data_relabel as data_relabel
+    from slmgate.release.listing import list_runs as list_runs
+    from slmgate.release.listing import sql as sql
+    from slmgate.release.overlap import overlap as overlap
+    from slmgate.release.pack import pack as pack
+    from slmgate.release.pack import unpack as unpack
     from slmgate.release.plan import plan as plan
     from slmgate.release.promote import promote as promote
     from slmgate.release.run import run as run

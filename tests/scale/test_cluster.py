@@ -9,13 +9,13 @@ from importlib.metadata import version
 
 import psutil
 import pytest
+from support.checkpoints import seemingly_installed, unloadable
+from support.cluster import runtimes
 
 from slmgate.errors import BackendError, UsageError
 from slmgate.runs.cluster import Cluster, Job
 from slmgate.runs.cluster_worker import perform
 from slmgate.runs.runner import Runner
-from support.checkpoints import seemingly_installed, unloadable
-from support.cluster import runtimes
 
 IMPATIENT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "2s"}
 QUESTION = "Which of the nine lighthouses on the northern coast was the first to be lit by electric lamps?"

@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
+from support.checkpoints import variant
+from support.cluster import DaskCluster, runtimes, until
 
 import slmgate
 from slmgate.runs.runner import Runner
-from support.checkpoints import variant
-from support.cluster import DaskCluster, runtimes, until
 
 pytestmark = pytest.mark.weights
 

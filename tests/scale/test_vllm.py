@@ -6,13 +6,13 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+from support.checkpoints import seemingly_installed, unloadable
 
 from slmgate.backends.base import GivesLogits, Renders, Times
 from slmgate.backends.vllm import Vllm, VllmSettings
 from slmgate.errors import ConfigError
 from slmgate.records import digest
 from slmgate.settings import Place
-from support.checkpoints import seemingly_installed, unloadable
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
 

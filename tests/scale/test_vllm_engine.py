@@ -7,13 +7,13 @@ from importlib.util import find_spec
 import psutil
 import pytest
 from msgspec.structs import replace
+from support.checkpoints import variant
 
 from slmgate.backends.transformers import Transformers, TransformersSettings
 from slmgate.backends.vllm import Vllm, VllmSettings
 from slmgate.errors import ConfigError
 from slmgate.records import Decoding, Request
 from slmgate.settings import Place
-from support.checkpoints import variant
 
 pytestmark = [pytest.mark.weights, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
 
@@ -28,7 +28,9 @@ SCHEMA = {
 
 
 def asking(text, max_tokens=12, schema=None, grammar=None, **decoding):
-    return Request([{"role": "user", "content": text}], Decoding(max_tokens, **decoding), schema=schema, grammar=grammar)
+    return Request(
+        [{"role": "user", "content": text}], Decoding(max_tokens, **decoding), schema=schema, grammar=grammar
+    )
 
 
 def answers(backend, requests):

@@ -41,5 +41,7 @@ class Flags:
 def as_flags(environment: Mapping[str, str], prefix: str) -> list[str]:
     """The variables that a runtime reads, written as its flags are."""
     return sorted(
-        f"--{name.removeprefix(prefix).lower()}={value}" for name, value in environment.items() if name.startswith(prefix)
+        f"--{name.removeprefix(prefix).lower()}={value}"
+        for name, value in environment.items()
+        if name.startswith(prefix)
     )

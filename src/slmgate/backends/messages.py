@@ -5,4 +5,6 @@ from slmgate.records import Message
 
 def prefixed(message: Message, text: str) -> Message:
     content = message.get("content") or ""
-    return message | {"content": text + content if isinstance(content, str) else [{"type": "text", "text": text}, *content]}
+    return message | {
+        "content": text + content if isinstance(content, str) else [{"type": "text", "text": text}, *content]
+    }

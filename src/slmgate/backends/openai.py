@@ -51,7 +51,9 @@ class OpenAI:
         first, *others = [self.recognise(client, url) for url in (self.settings.source, *self.settings.replicas)]
         for other in others:
             if difference := first.differs_from(other):
-                raise ConfigError(f"{self.place / 'replicas'}: {first.endpoint} and {other.endpoint} differ in {difference}.")
+                raise ConfigError(
+                    f"{self.place / 'replicas'}: {first.endpoint} and {other.endpoint} differ in {difference}."
+                )
         self._found = self._found or first.identity
         if first.identity != self._found:
             raise first.changed()

@@ -158,7 +158,11 @@ class Canary:
 
     def _answers(self, model: Model, requests: list[Request]) -> list[Generation]:
         weighing = Model(
-            model.name, model.spec, model.place, self._runner.store, lambda *_: Weighing(_backend(model), model.identity)
+            model.name,
+            model.spec,
+            model.place,
+            self._runner.store,
+            lambda *_: Weighing(_backend(model), model.identity),
         )
         weighed = iter(weighing.generate(list(filter(wants_likelihoods, requests))))
         written = iter(model.generate([request for request in requests if not wants_likelihoods(request)]))
@@ -200,4 +204,6 @@ def _blocks(pairs: list[Pair], policy: Policy) -> Iterator[Reason]:
     for finding, p in zip(found, holm([finding.p_drop for finding in found]), strict=True):
         if (finding.row.verdict == "regressed" or finding.collapsed) and p <= policy.max_false_block:
             message = f"{movement(finding.row)}, beyond the {points(policy.max_drop)} that this canary allows."
-            yield Reason(level="block", rule="canary", task=finding.row.task, metric=SCORE, slice=OVERALL, message=message)
+            yield Reason(
+                level="block", rule="canary", task=finding.row.task, metric=SCORE, slice=OVERALL, message=message
+            )

@@ -24,7 +24,9 @@ def export(
         outcomes = store.load_run(run).outcomes
     rows = [_row(outcome, withheld=outcome.example.split == "heldout" and not show_heldout) for outcome in outcomes]
     if withheld := sum("withheld" in row for row in rows):
-        log.warning("%d of %d rows are held out, and have scores but no text. --show-heldout adds it.", withheld, len(rows))
+        log.warning(
+            "%d of %d rows are held out, and have scores but no text. --show-heldout adds it.", withheld, len(rows)
+        )
     if output is not None:
         write_table(output, rows if Path(output).suffix.lower() == ".jsonl" else map(flattened, rows))
     return rows

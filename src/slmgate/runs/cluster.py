@@ -139,7 +139,9 @@ class Cluster:
     ) -> None:
         held = self._lines_held
         for worker in sorted(workers.keys() - busy.keys(), key=lambda worker: not waiting.get(held.get(worker))):
-            if open_lines := [name for name, jobs in waiting.items() if jobs and worker in _able(workers, jobs[0].gpus)]:
+            if open_lines := [
+                name for name, jobs in waiting.items() if jobs and worker in _able(workers, jobs[0].gpus)
+            ]:
                 if held.get(worker) not in open_lines:
                     held[worker] = min(open_lines, key=[held[other] for other in busy].count)
                 job = waiting[held[worker]].popleft()

@@ -121,7 +121,9 @@ class LlamaCppServer(Server):
                 raise ConfigError(f"llama-server cannot parse the grammar of {request.task!r}, and would ignore it.")
         asking = next((request for request in requests if request.tools), None)
         if asking and await self._text(asking) == await self._text(replace(asking, tools=None)):
-            raise ConfigError(f"Example {asking.example!r} has tools, and llama-server's chat template leaves them out.")
+            raise ConfigError(
+                f"Example {asking.example!r} has tools, and llama-server's chat template leaves them out."
+            )
 
     async def _obeys(self, grammar: str) -> bool:
         """Puts an unlikely start before the grammar: the answer has it only if the whole grammar was parsed."""

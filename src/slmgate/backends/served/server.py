@@ -60,7 +60,9 @@ class Server:
         return self.settings.name or next(iter(served), None)
 
     def not_served(self, served: Sequence[str]) -> UsageError:
-        return UsageError(f"{self.endpoint} does not serve {self.name or 'a model'!r}. {suggest(self.name or '', served)}")
+        return UsageError(
+            f"{self.endpoint} does not serve {self.name or 'a model'!r}. {suggest(self.name or '', served)}"
+        )
 
     def differs_from(self, other: "Server") -> str | None:
         """What shows that a replica holds another model, or runs it in another way."""
@@ -152,7 +154,9 @@ class Server:
 
     async def _send(self, send: Callable[[dict[str, Any]], Awaitable[T]], body: dict[str, Any]) -> T:
         """A strict server rejects the settings that it lacks. Those that are only being switched off can go."""
-        body = {key: value for key, value in body.items() if key not in self._unknown_keys or value != self.neutral[key]}
+        body = {
+            key: value for key, value in body.items() if key not in self._unknown_keys or value != self.neutral[key]
+        }
         try:
             return await send(body)
         except Failure as failure:

@@ -10,7 +10,6 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-
 from slmgate.backends.embedded.process import Worker
 from slmgate.errors import MissingExtraError
 from slmgate.files.writing import replacing

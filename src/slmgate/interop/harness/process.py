@@ -105,7 +105,9 @@ class Harness:
         """Each item's task, and the harness's requests for it."""
         for task in self._tasks[name].values():
             _seed(task)
-            task.build_all_requests(limit=self._order.limit, chat_template=chat_as_text if chat else None, **_style(chat))
+            task.build_all_requests(
+                limit=self._order.limit, chat_template=chat_as_text if chat else None, **_style(chat)
+            )
             by_item = defaultdict(list)
             for instance in task.instances:
                 by_item[instance.doc_id].append(instance)
