@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from slmgate.release.datasets import data_sample as data_sample
     from slmgate.release.datasets import data_show as data_show
     from slmgate.release.datasets import data_verify as data_verify
+    from slmgate.release.device import device as device
+    from slmgate.release.device import doctor as doctor
+    from slmgate.release.device import measure as measure
     from slmgate.release.export import export as export
     from slmgate.release.gate import gate as gate
     from slmgate.release.history import history as history
@@ -36,10 +39,14 @@ if TYPE_CHECKING:
     from slmgate.release.run import show as show
     from slmgate.release.start import demo as demo
     from slmgate.release.start import init as init
+    from slmgate.release.sweep import sweep as sweep
 
 # Each verb's module in `slmgate.release`, imported on first use so that the command line starts quickly.
 _VERBS = {
+    "bisect": "bisect",
     "build": "build",
+    "canary": "canary",
+    "compare": "compare",
     "data_add": "datasets",
     "data_diff": "datasets",
     "data_fetch": "datasets",
@@ -49,24 +56,25 @@ _VERBS = {
     "data_sample": "datasets",
     "data_show": "datasets",
     "data_verify": "datasets",
-    "overlap": "overlap",
-    "compare": "compare",
+    "demo": "start",
+    "device": "device",
+    "doctor": "device",
+    "export": "export",
     "gate": "gate",
+    "history": "history",
+    "init": "start",
     "judge_calibrate": "judge",
     "judge_sheet": "judge",
+    "list_runs": "listing",
+    "measure": "device",
+    "overlap": "overlap",
+    "pack": "pack",
     "plan": "plan",
     "promote": "promote",
-    "demo": "start",
-    "init": "start",
     "run": "run",
     "show": "run",
-    "bisect": "bisect",
-    "canary": "canary",
-    "export": "export",
-    "history": "history",
-    "list_runs": "listing",
     "sql": "listing",
-    "pack": "pack",
+    "sweep": "sweep",
     "unpack": "pack",
 }
 __all__ = sorted(_VERBS)

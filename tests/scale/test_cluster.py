@@ -75,7 +75,7 @@ def test_a_worker_that_joins_late_proves_itself(work, dask, project):
         backend = runner.model("m").backend
         assert backend.identity() == identity()
         unloadable(project / "model", b"newer weights")
-        with pytest.raises(UsageError, match="differs from the other workers': weights_sha256"):
+        with pytest.raises(UsageError, match=r"differs from the other workers': weights_sha256"):
             perform(backend._order, "generate", [])
 
 
@@ -95,7 +95,7 @@ def test_jobs_go_to_the_workers_with_gpus(dask):
     with closing(Cluster(dask.address)) as cluster:
         jobs = [Job(partial(os.getenv, "ROLE")) for _ in range(6)]
         assert [role for _, role in cluster.spread({"line": jobs})] == ["gpu"] * 6
-        with pytest.raises(UsageError, match="needs 2 GPUs"):
+        with pytest.raises(UsageError, match=r"needs 2 GPUs"):
             list(cluster.spread({"line": [Job(os.getpid, gpus=2)]}))
 
 
@@ -114,7 +114,7 @@ def test_losing_everything_is_an_error_after_what_had_finished(dask, lost, messa
 
 def test_a_job_that_always_fails_is_given_up(dask):
     dask.worker()
-    with closing(Cluster(dask.address)) as cluster, pytest.raises(BackendError, match="On tcp.*ZeroDivisionError"):
+    with closing(Cluster(dask.address)) as cluster, pytest.raises(BackendError, match=r"On tcp.*ZeroDivisionError"):
         list(cluster.spread({"line": [Job(partial(divmod, 1, 0))]}))
 
 

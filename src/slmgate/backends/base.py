@@ -83,6 +83,9 @@ class Times(Protocol):
     def process_id(self) -> int | None:
         """The runtime's process, if it is on this machine."""
 
+    def file_bytes(self) -> int | None:
+        """The size of the weights as they ship."""
+
     def time(self, request: Request, *, cold: bool) -> Timing | None:
         """Times one request alone. `cold` forbids a cached prefix; None says that this cannot be arranged."""
 
@@ -93,3 +96,8 @@ class GivesLogits(Protocol):
 
     def log_probabilities(self, tokens: list[int], start: int) -> NDArray[np.float32]:
         """One row over the vocabulary for each of `tokens[start:]`, given the tokens before it."""
+
+
+@runtime_checkable
+class ScoresText(GivesLogits, Renders, Protocol):
+    """A backend that can tell how likely a text is after a prompt."""

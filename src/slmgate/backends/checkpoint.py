@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from slmgate.backends.hub import locate
 from slmgate.errors import ConfigError, DataError
-from slmgate.files.digests import TOKENIZER_FILES, folder_sha256, matching, weights_sha256
+from slmgate.files.digests import TOKENIZER_FILES, WEIGHT_FILES, folder_sha256, matching, weights_sha256
 from slmgate.files.text import read_text
 from slmgate.settings import Place
 
@@ -40,6 +40,10 @@ class Checkpoint(Struct, frozen=True):
             if (file := folder / "tokenizer_config.json").exists() and (own := read_json(file).get("chat_template")):
                 return own if isinstance(own, str) else {t["name"]: t["template"] for t in own}.get("default")
         return None
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return [file for folder in filter(None, (self.base, self.adapter)) for file in matching(folder, WEIGHT_FILES)]
 
     def hashes(self) -> dict[str, Any]:
         """Its part of an identity."""

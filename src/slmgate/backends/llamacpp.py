@@ -11,7 +11,7 @@ from slmgate.backends.embedded.backend import ENGINE_VERSION, Embedded, Embedded
 from slmgate.backends.embedded.hardware import find_gpu, versions
 from slmgate.backends.gguf_file import read_gguf
 from slmgate.backends.hub import locate
-from slmgate.files.digests import weights_sha256
+from slmgate.files.digests import gguf_parts, weights_sha256
 from slmgate.records import Identity
 
 _ALL_LAYERS = 999
@@ -37,6 +37,9 @@ class LlamaCpp(Embedded):
 
     def files(self) -> Path:
         return self._path
+
+    def weight_files(self) -> list[Path]:
+        return gguf_parts(self._path)
 
     def pin(self) -> Identity:
         runtime = versions("llamacpp", "llama-cpp-python", "llguidance")

@@ -15,6 +15,7 @@ from slmgate.settings import Place
 
 if TYPE_CHECKING:
     from slmgate.backends.served.client import Client
+    from slmgate.backends.served.endpoint import Endpoint
     from slmgate.backends.served.pool import Pool
     from slmgate.backends.served.server import Server
 
@@ -59,11 +60,18 @@ class OpenAI:
             raise first.changed()
         return [first, *others]
 
-    def recognise(self, client: Client, url: str) -> Server:
+    def endpoint(self, url: str) -> Endpoint:
         from slmgate.backends.served.endpoint import Endpoint
+
+        return Endpoint(url, self.settings, self.place)
+
+    def recognise(self, client: Client, url: str) -> Server:
+        return self.recognise_at(client, self.endpoint(url))
+
+    def recognise_at(self, client: Client, endpoint: Endpoint) -> Server:
         from slmgate.backends.served.recognise import recognise
 
-        server = client.run(recognise(client, Endpoint(url, self.settings, self.place), self.settings))
+        server = client.run(recognise(client, endpoint, self.settings))
         if self.only_kind not in (None, server.kind):
             raise ConfigError(f"{self.place / 'backend'}: what answers at {server.endpoint} is not {self.only_kind}.")
         return server

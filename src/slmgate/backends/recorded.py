@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from slmgate.backends.base import Answers, BackendSettings
 from slmgate.errors import DataError
 from slmgate.files.digests import file_sha256
+from slmgate.files.exports import restored
 from slmgate.files.rows import read_rows
 from slmgate.records import Generation, Identity, Request
 from slmgate.settings import Place
@@ -35,7 +36,7 @@ class Recorded:
     @cached_property
     def _outputs(self) -> dict[tuple[str, str], Generation]:
         outputs: dict[tuple[str, str], Generation] = {}
-        for row in read_rows(self._path):
+        for row in map(restored, read_rows(self._path)):
             values = {key.strip().lower(): value for key, value in row.values.items()}
             if values.get("id") in (None, ""):
                 raise DataError(f"{self._path}, line {row.line}: recorded outputs need the keys `id` and `output`.")
@@ -51,8 +52,10 @@ def _generation(values: dict[str, Any]) -> Generation:
     output, finish, calls = values.get("output"), values.get("finish_reason"), values.get("tool_calls")
     if finish == "error" or values.get("error") or (output is None and not calls):
         return Generation.failure(str(values.get("error") or "its row has no output"))
+    calls = calls if isinstance(calls, list) else None
     return Generation(
         text=output if isinstance(output, str) else "" if output is None else json.dumps(output, ensure_ascii=False),
         finish_reason=finish if finish in ("length", "context_overflow") else "stop",
         tool_calls=[call.get("function", call) for call in calls if isinstance(call, dict)] if calls else None,
+        thinking=str(values.get("thinking")).lower() == "true",
     )

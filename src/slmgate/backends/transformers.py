@@ -1,6 +1,7 @@
 """Checkpoints through Hugging Face transformers: a folder, a Hub id, or a LoRA adapter on its base."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar, Literal
 
 from slmgate.backends.base import BackendSettings
@@ -34,6 +35,9 @@ class Transformers(Embedded):
 
     def files(self) -> Checkpoint:
         return self._checkpoint
+
+    def weight_files(self) -> list[Path]:
+        return self._checkpoint.weight_files
 
     def pin(self) -> Identity:
         runtime = versions("transformers", "transformers", "torch", "tokenizers", "llguidance")

@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -66,6 +67,9 @@ class Vllm(Embedded):
 
     def files(self) -> Checkpoint:
         return self._checkpoint
+
+    def weight_files(self) -> list[Path]:
+        return self._checkpoint.weight_files
 
     def pin(self) -> Identity:
         runtime = _vllm_version() | versions("vllm", "torch", "transformers", "tokenizers", "llguidance")

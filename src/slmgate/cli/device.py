@@ -1,5 +1,102 @@
-"""Commands."""
+"""The device lane's commands."""
+
+from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Argument, Option
+
+import slmgate
+from slmgate.cli.options import Critical, Json, Reports, ShowHeldout, Work, grouped
+from slmgate.cli.output import deliver, emit, lazily, write_report
 
 commands = typer.Typer()
+Artifact = Annotated[str, Argument(metavar="MODEL", help="What ships: a name from the config, or a source.")]
+SustainedSeconds = Annotated[
+    float | None, Option(min=0, help="How long the sustained run lasts; 0 leaves it out. [default: 60]")
+]
+
+
+@commands.command()
+@grouped
+def device(
+    model: Artifact,
+    reference: Annotated[str, Option(metavar="MODEL", help="Its full-precision build.")],
+    work: Work,
+    reports: Reports,
+    critical: Critical = None,
+    sustained_seconds: SustainedSeconds = None,
+    resources: Annotated[
+        Path | None, Option(metavar="FILE", help="What `measure --json` printed on the target machine.")
+    ] = None,
+    show_heldout: ShowHeldout = False,
+) -> None:
+    """Check the artifact that ships: quality, agreement, speed and memory."""
+    decision = slmgate.device(
+        model,
+        reference,
+        critical=critical or (),
+        sustained_seconds=sustained_seconds,
+        resources=resources,
+        show_heldout=show_heldout,
+        **work.options,
+    )
+    deliver(decision, reports)
+
+
+@commands.command()
+@grouped
+def measure(model: Artifact, work: Work, sustained_seconds: SustainedSeconds = None, json: Json = False) -> None:
+    """Measure one model's speed and memory, with no reference."""
+    resources = slmgate.measure(model, sustained_seconds=sustained_seconds, **work.options)
+    emit(resources, json, lazily("device", "show_resources"))
+
+
+@commands.command()
+@grouped
+def doctor(
+    baseline: Annotated[str, Argument(metavar="A", help="A name from the config, or a source.")],
+    candidate: Annotated[str, Argument(metavar="B", help="The same model on another runtime.")],
+    work: Work,
+    json: Json = False,
+) -> None:
+    """Find where two runtimes' prompts differ. Exits 1 on a find."""
+    diagnosis = slmgate.doctor(baseline, candidate, **work.options)
+    emit(diagnosis, json, lazily("device", "show_diagnosis"))
+    raise typer.Exit(1 if diagnosis.findings else 0 if diagnosis.compared else 3)
+
+
+@commands.command()
+@grouped
+def sweep(
+    checkpoint: Annotated[str, Argument(help="A folder, a Hub id, an adapter, or a name from the config.")],
+    work: Work,
+    quantization: Annotated[
+        list[str] | None,
+        Option(
+            "--quantization", "-q", metavar="TYPE", help="Q4_0, or Q4_0:output=Q8_0. Can be repeated. [default: seven]"
+        ),
+    ] = None,
+    reference: Annotated[str | None, Option(metavar="MODEL", help="[default: the F16 build]")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FOLDER", help="[default: sweep]")] = None,
+    imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
+    llama_cpp: Annotated[Path | None, Option(metavar="FOLDER", help="Your own llama.cpp checkout.")] = None,
+    critical: Critical = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")] = None,
+    json: Json = False,
+) -> None:
+    """Find the smallest quantization that passes. Exits 1 if none does."""
+    found = slmgate.sweep(
+        checkpoint,
+        quantizations=quantization or (),
+        reference=reference,
+        output=output,
+        imatrix=imatrix,
+        llama_cpp=llama_cpp,
+        critical=critical or (),
+        **work.options,
+    )
+    emit(found, json, lazily("device", "show_sweep"))
+    if html:
+        write_report(html, lazily("html", "render_sweep_html")(found))
+    raise typer.Exit(0 if found.smallest else 1 if all(rung.decision == "block" for rung in found.rungs) else 3)

@@ -35,11 +35,10 @@ def make_tickets(count: int, seed: int) -> list[dict[str, Any]]:
         if length == "long":
             order += f"-{''.join(draw.choices(string.ascii_uppercase, k=2))}{draw.randint(10000, 99999)}"
         amount, currency = f"{draw.randint(500, 99999) / 100:.2f}", draw.choice(_CURRENCIES)
-        written = amount.replace(".", ",") if language == "de" else amount
         rows.append(
             {
                 "id": f"t-{index + 1:03}",
-                "input": draw.choice(_TEXTS[language]).format(order=order, money=f"{written} {currency}"),
+                "input": draw.choice(_TEXTS[language]).format(order=order, money=f"{amount} {currency}"),
                 "expected": {"order_id": order, "amount": float(amount), "currency": currency},
                 "slices": [f"lang:{language}", f"id:{length}"],
             }

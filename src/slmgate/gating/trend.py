@@ -45,12 +45,12 @@ class Trend:
         point = self._point(run, output)
         if point.scorers_changed:
             self._last = self._best = None  # Scores from different scorers say nothing of the model.
-        if point.value is not None:
+        if (value := point.value) is not None:
             if self._last and (change := self._compare(point, self._last.run, run, adjacent=True)) and self.tested:
                 point = replace(point, change=change)
             if self._best and self._best is not self._last:
                 self._compare(point, self._best.run, run, adjacent=False)
-            self._last = _Seen(run, self.policy.sign(self.metric) * point.value)
+            self._last = _Seen(run, self.policy.sign(self.metric) * value)
             if self._best is None or self._last.merit >= self._best.merit:
                 self._best = self._last
         self._before = replace(run, outcomes=[])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from slmgate.data.examples import label, slice_names, spelled
+from slmgate.files.exports import restored
 from slmgate.files.rows import SourceRow, row_error
 from slmgate.interop.logs import (
     NO_SCORE,
@@ -33,7 +34,7 @@ def read_score_rows(path: Path, rows: Iterable[SourceRow], keys: Keys) -> Log:
     log = LogBuilder(path, keys)
     tasks = set()
     usual = keys == _USUAL
-    for row in rows:
+    for row in map(restored, rows):
         try:
             log.add(
                 _bare(row.values) if usual and row.values.keys() == _BARE_KEYS else _outcome(row.values, keys), row.line

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from slmgate.backends.base import ScoresText
 from slmgate.backends.embedded.backend import PLAIN_TEMPLATE
 from slmgate.config.canary import CanarySpec
 from slmgate.config.loading import overridden
@@ -18,7 +19,7 @@ from slmgate.gating.rows import findings
 from slmgate.gating.wording import movement, points
 from slmgate.interop.harness.benchmarks import Benchmark, Order, Pin
 from slmgate.interop.harness.client import HarnessClient
-from slmgate.interop.harness.likelihoods import Weighing, Weighs, wants_likelihoods
+from slmgate.interop.harness.likelihoods import Weighing, wants_likelihoods
 from slmgate.records import OVERALL, SCORE, Example, Generation, Outcome, Request, Run
 from slmgate.release.lock import find_baseline
 from slmgate.results.decision import Decision, Reason
@@ -125,7 +126,7 @@ class Canary:
 
     def _check(self, model: Model, benchmark: Benchmark) -> None:
         keys = generation_keys(model.identity, list(filter(wants_likelihoods, chain(*benchmark.requests))))
-        if len(self._runner.store.generations(keys)) == len(set(keys)) or isinstance(_backend(model), Weighs):
+        if len(self._runner.store.generations(keys)) == len(set(keys)) or isinstance(_backend(model), ScoresText):
             return
         needs = f"The canary {benchmark.pin.name} needs log-likelihoods, and {model.name}"
         if isinstance(model, StoredModel):

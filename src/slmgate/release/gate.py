@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Literal, NamedTuple, Unpack
 
 from msgspec.structs import replace
 
@@ -33,6 +33,9 @@ from slmgate.runs.options import RunOptions
 from slmgate.runs.runner import Runner
 from slmgate.runs.stored_model import StoredModel
 from slmgate.runs.tasks import Task
+
+if TYPE_CHECKING:
+    from slmgate.release.canary import Canary
 
 
 class GateResult(NamedTuple):
@@ -105,6 +108,7 @@ class _Trial:
         smoke = [task for task in self.runner.tasks if task.spec.smoke]
         tasks = [task for task in self.runner.tasks if not task.spec.smoke]
         self._check_first()
+        canary = self._prepare_canary()
         self._run_both(smoke)
         if any(map(fails_smoke, self.pairs)):
             self.stopped = "smoke"
@@ -113,8 +117,11 @@ class _Trial:
             self._run_watched(tasks)
         else:
             self._run_both(tasks)
-        if not self.stopped:
-            self._run_canary()
+        if canary and not self.stopped:
+            self._use(self.baseline)
+            pairs, reasons = canary.run()
+            self.pairs += pairs
+            self.reasons += reasons
 
     def _check_first(self) -> None:
         self.runner.check([self.baseline, self.candidate])
@@ -188,11 +195,9 @@ class _Trial:
         answers = [model.ask([request])[0] for request in model.requests(task, [example])]
         return self.runner.scoring(task).outcomes([example], [answers])[0]
 
-    def _run_canary(self) -> None:
-        if self.runner.suite and self.runner.suite.canary:
-            from slmgate.release.canary import canary_pairs
+    def _prepare_canary(self) -> "Canary | None":
+        if not (self.runner.suite and self.runner.suite.canary):
+            return None
+        from slmgate.release.canary import Canary
 
-            self._use(self.baseline)
-            runs = canary_pairs(self.runner, self.baseline, self.candidate, self.runner.suite.canary)
-            policy = replace(self.runner.config.gate, lower_is_better=())
-            self.pairs += [Pair(old, new, policy, "canary") for old, new in runs]
+        return Canary(self.runner, self.baseline, self.candidate, self.runner.suite.canary)

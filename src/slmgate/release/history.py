@@ -15,7 +15,7 @@ from slmgate.progress import log, track
 from slmgate.records import OVERALL, SCORE, Dataset, Outcome, Run
 from slmgate.release.listing import matching_runs
 from slmgate.release.preflight import policy_of, whole_task
-from slmgate.results.history import History, Point
+from slmgate.results.history import Fall, History, Point
 from slmgate.runs.runner import Runner
 from slmgate.runs.scoring import Scoring
 from slmgate.runs.tasks import Task, prepare_tasks
@@ -43,7 +43,7 @@ def history(
     with Runner({"config": config}) as runner:
         headers = matching_runs(runner.store, model=model, task=task, since=since)
         points: dict[str, Point] = {}
-        falls = []
+        falls: list[Fall] = []
         for name in dict.fromkeys(run.task for run in headers):
             source = _TaskRuns(runner, [run for run in headers if run.task == name], rescore, scorer)
             trend = Trend(metric, slice, source.policy(), source.spec.cluster, tested=example is None)

@@ -7,8 +7,8 @@ from slmgate.errors import UsageError
 from slmgate.progress import log
 from slmgate.release.listing import listed
 from slmgate.results.history import RunList
+from slmgate.runs import packs
 from slmgate.runs.runner import PACK_SUFFIX
-from slmgate.store import packs
 from slmgate.store.store import Store
 
 

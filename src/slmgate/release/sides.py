@@ -23,7 +23,7 @@ def read_side(runner: Runner, reference: str | Path, keys: Keys) -> Log:
     """A run id, a packed run, or a file of results."""
     path = Path(reference)
     if path.suffix == PACK_SUFFIX:
-        from slmgate.store.packs import unpack
+        from slmgate.runs.packs import unpack
 
         return Log([runner.store.load_run(run.id) for run in unpack(runner.store, path)])
     if path.exists():

@@ -97,7 +97,7 @@ def _show_points(points: list[Point], fall: Fall | None, with_outputs: bool) -> 
         if with_outputs:
             cells.append("-" if point.output is None else wording.shorten(point.output, 120))
         else:
-            cells += [_size(point.n, point.missing), wording.points(point.change and point.change.delta)]
+            cells += [_size(point.n, point.missing), wording.points(point.change.delta if point.change else None)]
         fell = fall is not None and fall.run == point.run
         marks = {"FELL": fell, f"data: {point.dataset}": point.dataset_changed, "new scorers": point.scorers_changed}
         cells.append(", ".join(mark for mark, applies in marks.items() if applies))

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from slmgate.records import OVERALL, SCORE
 from slmgate.report import rates, selection, wording
 from slmgate.report.examples import pack_examples
+from slmgate.report.resources import resource_lines
 from slmgate.report.selection import Axis
 from slmgate.results.decision import Decision, Row
 from slmgate.results.sweep import Sweep
@@ -88,6 +89,7 @@ def _render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.globals |= {"wording": wording, "selection": selection, "rates": rates, "Axis": Axis}
+    environment.globals["resource_lines"] = resource_lines
     environment.filters["pretty"] = lambda value: msgspec.json.format(msgspec.json.encode(value)).decode()
     script = _asset("examples.js")
     page = environment.get_template(template).render(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from slmgate.report import rates, selection, wording
+from slmgate.report.resources import resource_lines
 from slmgate.results.decision import Decision, Row
 
 # A comment on GitHub holds 65,536 characters.

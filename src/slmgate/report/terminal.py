@@ -90,7 +90,7 @@ def _banner(decision: Decision) -> Text:
     return Text.assemble(badge, "  ", plain(wording.headline(decision), "bold"))
 
 
-def _grid(rows: Iterable[Iterable[Text]]) -> Table:
+def grid(rows: Iterable[Iterable[Text]]) -> Table:
     """Labels on the left, and text that wraps on the right."""
     grid = Table.grid(padding=(0, 2))
     grid.add_column(no_wrap=True)
@@ -100,7 +100,7 @@ def _grid(rows: Iterable[Iterable[Text]]) -> Table:
     return grid
 
 
-def _more(total: int, shown: int, noun: str) -> None:
+def more(total: int, shown: int, noun: str) -> None:
     if total > shown:
         console.print(plain(f"{wording.count(total - shown, 'more ' + noun)} in --html and --json", "dim"))
 
@@ -108,7 +108,7 @@ def _more(total: int, shown: int, noun: str) -> None:
 def _show_sides(decision: Decision) -> None:
     width = min(max(len(decision.baseline.model), len(decision.candidate.model)), 36)
     console.print(
-        _grid(
+        grid(
             [
                 plain(role, "dim"),
                 Text.assemble(
@@ -125,12 +125,12 @@ def _show_reasons(decision: Decision) -> None:
     if reasons := selection.notable_reasons(decision, _MOST_REASONS):
         console.print()
         console.print(
-            _grid(
+            grid(
                 [plain(r.level, STYLES[r.level]), Text.assemble(plain(r.message), plain(f" [{r.rule}]", "dim"))]
                 for r in reasons
             )
         )
-        _more(len(decision.reasons), len(reasons), "reason")
+        more(len(decision.reasons), len(reasons), "reason")
 
 
 def _show_rows(decision: Decision) -> None:
@@ -142,7 +142,7 @@ def _show_rows(decision: Decision) -> None:
         _, _, zero, limit = _glyphs()
         legend = f"Scores in %, diff in points.  {zero} zero  {limit} tolerance  * critical"
         console.print(plain(legend + "  ? marginal" * any(row.marginal for row in shown), "dim"))
-    _more(len(decision.rows), len(shown), "row")
+    more(len(decision.rows), len(shown), "row")
 
 
 def _forest(rows: list[Row]) -> Table:
@@ -203,13 +203,13 @@ def _bar(row: Row, axis: Axis, width: int) -> Text:
 def _show_explanations(decision: Decision) -> None:
     if explanations := selection.notable_explanations(decision)[:_MOST_FINDINGS]:
         heading("What the losses have in common")
-        console.print(_grid([plain(wording.shorten(e.task, 20), "dim"), plain(e.message)] for e in explanations))
-        _more(len(decision.explanations), len(explanations), "finding")
+        console.print(grid([plain(wording.shorten(e.task, 20), "dim"), plain(e.message)] for e in explanations))
+        more(len(decision.explanations), len(explanations), "finding")
 
 
 def _show_other_evidence(decision: Decision) -> None:
     """Imported here because these views are built from this module's parts."""
-    if decision.agreement is not None or decision.resources is not None:
+    if decision.doctor:
         from slmgate.report.device import show_device
 
         show_device(decision)
@@ -229,7 +229,7 @@ def _show_differences(decision: Decision) -> None:
         values = wording.difference_values(difference, console.width - 20)
         differences.add_row(plain(wording.difference_name(difference)), *map(plain, values))
     console.print(differences)
-    _more(len(decision.differences), _MOST_DIFFERENCES, "difference")
+    more(len(decision.differences), _MOST_DIFFERENCES, "difference")
 
 
 def _show_changes(decision: Decision) -> None:
@@ -238,7 +238,7 @@ def _show_changes(decision: Decision) -> None:
     heading("Examples that changed", wording.changed_summary(decision))
     for change in selection.notable_changes(decision)[:_MOST_CHANGES]:
         _show_change(change)
-    _more(len(decision.changed), _MOST_CHANGES, "example")
+    more(len(decision.changed), _MOST_CHANGES, "example")
 
 
 def _show_change(change: Change) -> None:
@@ -246,4 +246,4 @@ def _show_change(change: Change) -> None:
     direction = plain("worse", "red") if change.worse else plain("better", "green")
     title = wording.shorten("  ".join([change.task, change.id, *change.slices]), length)
     lines = [[plain(f"  {label}", "dim"), plain(text)] for label, text in wording.change_lines(change, length).items()]
-    console.print(_grid([[direction, plain(title)], *lines]))
+    console.print(grid([[direction, plain(title)], *lines]))

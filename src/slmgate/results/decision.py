@@ -100,10 +100,10 @@ class Difference(Struct, frozen=True, kw_only=True):
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
-    """What a regression's losses have in common."""
+    """What a regression's losses have in common, or the outputs in which two builds disagree."""
 
     task: str
-    kind: Literal["field", "failure", "group"]
+    kind: Literal["field", "failure", "group", "disagreement"]
     message: str
 
 

@@ -36,6 +36,7 @@ class OnCluster:
         self._place = replace(place, file=place.file and place.file.absolute())
         self._used = False
         self.load, self.process_id, self.time = local.load, local.process_id, local.time
+        self.file_bytes = local.file_bytes
 
     @cached_property
     def _order(self) -> Order:

@@ -161,7 +161,7 @@ class Runner:
         if reference in self.config.models:
             return []
         if reference.endswith(PACK_SUFFIX):
-            from slmgate.store.packs import unpack
+            from slmgate.runs.packs import unpack
 
             return unpack(self.store, Path(reference))
         run_id = None if Path(reference).exists() else self.store.find_run(reference)

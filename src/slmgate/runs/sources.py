@@ -7,16 +7,13 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from slmgate.backends.base import Backend
+from slmgate.backends.served.settings import is_url
 from slmgate.config.spec import Config, ModelSpec
 from slmgate.errors import UsageError
 from slmgate.plugins import load_plugin
 from slmgate.settings import Place, convert, suggest
 
 _OUTPUT_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|xlsx|parquet)(\.\w+)?$", re.IGNORECASE)
-
-
-def _is_url(source: str) -> bool:
-    return source.lower().startswith(("http://", "https://"))
 
 
 def find_model(config: Config, reference: str) -> tuple[str, ModelSpec, Place]:
@@ -28,14 +25,14 @@ def find_model(config: Config, reference: str) -> tuple[str, ModelSpec, Place]:
         place = config.place / "defaults" / _backend_of(spec.source, Place())
     backend = spec.backend or _backend_of(spec.source, place)
     options = config.defaults.get(backend, {}) | spec.options
-    source, _, served_name = spec.source.partition("#") if _is_url(spec.source) else (spec.source, "", "")
+    source, _, served_name = spec.source.partition("#") if is_url(spec.source) else (spec.source, "", "")
     if served_name:
         options["name"] = served_name
     return name, replace(spec, source=source, backend=backend, options=options), place
 
 
 def _bare_source(config: Config, source: str) -> tuple[str, ModelSpec]:
-    if _is_url(source):
+    if is_url(source):
         # A key may stand in the user part, the path or the query.
         parts = urlsplit(source)
         return parts.fragment or parts.netloc.rpartition("@")[2], ModelSpec(source=source)
@@ -48,7 +45,7 @@ def _bare_source(config: Config, source: str) -> tuple[str, ModelSpec]:
 
 
 def _backend_of(source: str, place: Place) -> str:
-    if _is_url(source):
+    if is_url(source):
         return "openai"
     if place.path(source).is_dir():
         return "transformers"

@@ -24,7 +24,7 @@ class _Remembered:
         self._find_live = find_live
 
     @cached_property
-    def _live(self) -> Model | None:
+    def live(self) -> Model | None:
         if self._identity.pinned != "verified":
             return None
         try:
@@ -37,14 +37,14 @@ class _Remembered:
         return self._identity
 
     def generate(self, requests: Sequence[Request]) -> Answers:
-        if self._live:
-            yield from self._live.backend.generate(requests)
+        if self.live:
+            yield from self.live.backend.generate(requests)
         else:
             lacking = Generation.failure("the stored run has no output for it, and its model is not at hand")
             yield from ((index, lacking) for index in range(len(requests)))
 
     def close(self) -> None:
-        if live := self.__dict__.get("_live"):
+        if live := self.__dict__.get("live"):
             live.close()
 
 
@@ -57,9 +57,14 @@ class StoredModel(Model):
         if len({run.model for run in runs}) > 1 or len(self._manifests) < len(runs):
             ids = ", ".join(f"{run.id} ({run.model} on {run.task})" for run in runs)
             raise UsageError(f"These runs are not one model with one run to a task. Name one of them by id: {ids}.")
-        backend = _Remembered(first.model, find_live)
+        backend = self._remembered = _Remembered(first.model, find_live)
         spec = ModelSpec(source=runs[0].id, backend=first.model.backend, unpinned=True)
         super().__init__(runs[0].model, spec, Place(), store, lambda *_: backend)
+
+    @property
+    def live(self) -> Model | None:
+        """The same weights and settings, if they are at hand."""
+        return self._remembered.live
 
     def prompting(self, task: Task) -> Prompting:
         manifest = self._manifests.get(task.name) or self._closest(task)

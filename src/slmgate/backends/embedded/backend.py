@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
@@ -65,6 +66,12 @@ class Embedded(ABC):
     @abstractmethod
     def files(self) -> object:
         """What the loader needs beside the identity."""
+
+    def file_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.weight_files())
+
+    @abstractmethod
+    def weight_files(self) -> list[Path]: ...
 
     @property
     def gpus(self) -> int:

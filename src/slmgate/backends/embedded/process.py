@@ -3,16 +3,13 @@
 import importlib
 import inspect
 import os
-import signal
 import socket
-import subprocess
 import sys
-import tempfile
 from collections.abc import Generator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from slmgate.backends.child import start_child, stop_child
+from slmgate.backends.child import Logged
 from slmgate.errors import BackendError, SlmgateError
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -21,18 +18,15 @@ _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", 
 class Worker:
     def __init__(self, label: str, factory: str, *arguments: object, env: dict[str, str] | None = None) -> None:
         """`factory` is `MODULE:FUNCTION`. The worker holds what that returns for the arguments."""
-        self._label = label
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the worker)
         ours, theirs = socket.socketpair()
         with theirs:
-            self.process = start_child(
+            self._child = Logged(
+                label,
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
                 env=_QUIET | dict(os.environ) | (env or {}),
             )
+        self.process = self._child.process
         self._connection = Connection(ours.detach())
         try:
             self.call(factory, *arguments)
@@ -54,7 +48,7 @@ class Worker:
             while (reply := self._connection.recv())[0] == "item":
                 yield reply[1]
         except (EOFError, OSError):
-            error = self._crash()
+            error = self._child.ended()
             self.close()
             raise error from None
         except BaseException:
@@ -62,25 +56,13 @@ class Worker:
             raise
         if reply[0] == "error":
             error = reply[1]
-            raise error if isinstance(error, SlmgateError) else BackendError(f"{self._label}: {error}{self._said()}")
+            if isinstance(error, SlmgateError):
+                raise error
+            raise BackendError(f"{self._child.name}: {error}{self._child.last_words()}")
 
     def close(self) -> None:
-        stop_child(self.process)
+        self._child.close()
         self._connection.close()
-        self._log.close()
-
-    def _crash(self) -> BackendError:
-        status = self.process.wait()
-        cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-        return BackendError(
-            f"{self._label}: the runtime crashed ({cause}). Finished outputs are stored, and the same command "
-            f"goes on from there.{self._said()}"
-        )
-
-    def _said(self) -> str:
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return "".join(f"\n  {line[:300]}" for line in lines[-4:])
 
 
 def _serve(connection: Connection) -> None:

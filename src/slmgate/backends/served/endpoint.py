@@ -33,6 +33,7 @@ class Endpoint:
         bare = url.with_user(None)
         self.api = bare.with_path(path).with_query(url.query)
         self.root = bare.with_path(path.removesuffix("/v1")).with_query(url.query)
+        self.process_id: int | None = None  # Set for a server that we started.
         self.headers = _headers(url, settings, place)
         secrets = _spellings(_secrets(url, self.headers))
         self._in_messages = [secret for secret in secrets if len(secret) >= _SHORTEST_IN_MESSAGES]

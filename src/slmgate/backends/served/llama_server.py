@@ -30,7 +30,6 @@ class Props(Struct):
     build_info: str = "unknown"
     chat_template: str | None = None
     bos_token: str = ""
-    eos_token: str = ""
 
 
 class _Adapter(Struct):
@@ -140,8 +139,9 @@ class LlamaCppServer(Server):
     async def render(self, request: Request) -> RenderedPrompt:
         text = await self._text(request)
         tokens = await self._tokenize(text, add_special=True)
-        bos, eos = await self._tokenize(self._props.bos_token), await self._tokenize(self._props.eos_token)
-        return RenderedPrompt(text, tokens, len(tokens), next(iter(bos), None), eos or None)
+        bos = await self._tokenize(self._props.bos_token)
+        # It names one end token, and stops on others too.
+        return RenderedPrompt(text, tokens, len(tokens), next(iter(bos), None))
 
     async def _text(self, request: Request) -> str:
         return (await self.call("apply-template", _Prompt, self.body(request))).prompt

@@ -38,6 +38,9 @@ class LocalServer:
 
 def find_local(endpoint: Endpoint, program: str, variable_prefix: str) -> LocalServer | None:
     """The `program` that listens at the endpoint. A tunnel's or a container's paths are not ours, so neither counts."""
+    if endpoint.process_id:
+        process = psutil.Process(endpoint.process_id)
+        return LocalServer(process, process.cmdline()[1:], variable_prefix)
     for process in psutil.process_iter() if endpoint.is_local else ():
         with suppress(psutil.Error):
             arguments = _arguments_of(process.cmdline(), program)

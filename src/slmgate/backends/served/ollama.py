@@ -83,10 +83,11 @@ class OllamaServer(Server):
         shown = self._shown = await self.call("api/show", _Shown, {"model": self.name})
         self._stops = shown.parameter("stop")
         trained = next((v for key, v in (shown.model_info or {}).items() if key.endswith(".context_length")), math.inf)
-        self.context = min(self.settings.context or next(iter(shown.parameter("num_ctx")), DEFAULT_CONTEXT), trained)
+        wanted = self.settings.context or next(iter(shown.parameter("num_ctx")), DEFAULT_CONTEXT)
+        self.context = int(min(wanted, trained))
         self.slots, self.file_bytes = 4, self._tag.size
         blobs = _BLOB.findall(shown.modelfile)
-        weights, adapters = ([sha for kind, sha in blobs if kind == wanted] for wanted in ("FROM", "ADAPTER"))
+        weights, adapters = ([sha for kind, sha in blobs if kind == part] for part in ("FROM", "ADAPTER"))
         # Parameters come in no fixed order.
         recipe = [line for line in _BLOB.sub("", shown.modelfile).splitlines() if not line.startswith("# FROM ")]
         ordered = [line for line in recipe if not line.startswith("PARAMETER ")] + sorted(recipe)
@@ -165,9 +166,6 @@ class OllamaServer(Server):
         counted = await super().render(request)
         reply = await self.call("api/chat", _Reply, self.body(request) | {"_debug_render_only": True})
         return replace(counted, text=reply.rendered.rendered_template if reply.rendered else None)
-
-    async def load(self) -> None:
-        await self.call("api/chat", _Reply, self.body(Request([])))
 
 
 def _one_hash(hashes: list[str]) -> str | None:

@@ -43,8 +43,9 @@ async def _recognise(client: Client, endpoint: Endpoint, settings: ServedSetting
         kind = LlamaCppServer
     elif "vllm" in owners:
         kind = VllmServer
-    elif version.result() and await client.probe(endpoint, below(endpoint.root, "api/tags"), Tags):
-        kind = OllamaServer
+    elif version.result():
+        tags = await client.probe(endpoint, below(endpoint.root, "api/tags"), Tags)
+        kind = OllamaServer if tags else Server
     server = kind(client, endpoint, settings, listed)
     server.identity = await server.look()
     return server

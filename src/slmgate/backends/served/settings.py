@@ -31,6 +31,10 @@ class ServedSettings(BackendSettings, frozen=True, kw_only=True):
     extra_body: dict[str, Any] = {}
 
 
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
+
+
 def with_declared(identity: Identity, weights: str | None, place: Place) -> Identity:
     """`weights` is a SHA-256, a path or a Hub id. It pins what the runtime does not, and must match what it does."""
     if weights is None:

@@ -1,13 +1,13 @@
 """Log-likelihoods as requests and generations, so that they are keyed, stored and resumed like any output."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
-from slmgate.backends.base import Answers, BackendSettings, GivesLogits, Renders
+from slmgate.backends.base import Answers, BackendSettings, ScoresText
 from slmgate.records import Generation, Identity, Message, Request
 
 _ROLE = "log-likelihood"
@@ -31,11 +31,6 @@ class Likelihoods(Struct, frozen=True):
     greedy: list[bool]
 
 
-@runtime_checkable
-class Weighs(GivesLogits, Renders, Protocol):
-    """A backend that can weigh a continuation."""
-
-
 def likelihood_request(continuations: list[Continuation], task: str, example: str) -> Request:
     return Request([{"role": _ROLE, "content": msgspec.to_builtins(continuations)}], task=task, example=example)
 
@@ -50,7 +45,7 @@ class Weighing:
     Settings: ClassVar[type[BackendSettings]] = BackendSettings
 
     def __init__(self, backend: Any, identity: Identity) -> None:
-        self._backend: Weighs = backend
+        self._backend: ScoresText = backend
         self._identity = identity
 
     def identity(self) -> Identity:

@@ -1,0 +1,237 @@
+"""A program of the user's that speaks JSON Lines on standard input and output, here or behind ssh or adb."""
+
+import os
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing
+from slmgate.backends.child import Logged
+from slmgate.backends.served.settings import Seconds, with_declared
+from slmgate.backends.templates import opens_thinking
+from slmgate.errors import BackendError, ConfigError, UsageError
+from slmgate.files.digests import file_sha256
+from slmgate.limits import MAX_OUTPUT_BYTES
+from slmgate.records import FinishReason, Generation, Identity, Request, digest
+from slmgate.settings import Place
+
+T = TypeVar("T")
+
+
+class CommandSettings(BackendSettings, frozen=True, kw_only=True):
+    weights: str | None = None
+    timeout: Seconds = 300.0
+
+
+class _Greeting(Struct, frozen=True):
+    """The runner's first line, once its model is loaded."""
+
+    slmgate: Literal[1]
+    runtime: dict[str, str] = {}
+    weights_sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")] | None = None
+    settings: dict[str, Any] = {}
+    chat_template: str | None = None
+    context: int | None = None
+    file_bytes: int | None = None
+    bits_per_weight: float | None = None
+    supports: list[str] = []
+
+
+class _Reply(Struct, frozen=True):
+    text: str | None = None
+    finish_reason: FinishReason = "stop"
+    error: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    prompt: str | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    first_token_seconds: float | None = None
+    last_token_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+
+
+class Command:
+    Settings: ClassVar[type[BackendSettings]] = CommandSettings
+
+    def __init__(self, settings: CommandSettings, place: Place) -> None:
+        self._settings, self._place = settings, place
+        try:
+            self._words = shlex.split(settings.source)
+        except ValueError as error:
+            raise ConfigError(f"{place / 'source'}: not a command line: {error}.") from None
+        self._child: Logged | None = None
+        self._greeting: _Greeting | None = None
+        self._ids = count(1)
+
+    @property
+    def _told(self) -> _Greeting:
+        if self._greeting is None:
+            self._running()
+            self.close()
+        assert self._greeting
+        return self._greeting
+
+    def identity(self) -> Identity:
+        """Without a runtime's version, nothing would show that a runner on another machine has changed."""
+        told = self._told
+        files = (self._place.path(word.rpartition("=")[2]) for word in self._words)
+        command = [file_sha256(f) if os.path.isfile(f) else word for f, word in zip(files, self._words, strict=True)]  # noqa: PTH113
+        identity = Identity(
+            backend="command",
+            pinned="verified" if told.weights_sha256 and told.runtime else "unpinned",
+            weights_sha256=told.weights_sha256,
+            runtime=told.runtime,
+            settings=told.settings | {"context": told.context, "command_sha256": digest(command)},
+            chat_template=told.chat_template,
+            quantization={"bits_per_weight": told.bits_per_weight} if told.bits_per_weight else None,
+        )
+        return with_declared(identity, self._settings.weights, self._place)
+
+    def generate(self, requests: Sequence[Request]) -> Answers:
+        for request in requests:
+            self._refuse_unsupported(request)
+        for index, request in enumerate(requests):
+            started = time.perf_counter()
+            yield index, _generation(self._ask(request), time.perf_counter() - started)
+
+    def render(self, request: Request) -> RenderedPrompt:
+        reply = self._ask(replace(request, decoding=replace(request.decoding, max_tokens=1)))
+        return RenderedPrompt(reply.prompt, reply.prompt_token_ids, reply.prompt_tokens)
+
+    def context_size(self) -> int | None:
+        return self._told.context
+
+    def load(self) -> float:
+        self.close()
+        started = time.perf_counter()
+        self._running()
+        return time.perf_counter() - started
+
+    def process_id(self) -> None:
+        """The child may be only the way to another machine, so its memory says nothing."""
+
+    def file_bytes(self) -> int | None:
+        return self._told.file_bytes
+
+    def time(self, request: Request, *, cold: bool) -> Timing | None:
+        if cold and "cold" not in self._told.supports:
+            return None
+        reply = self._ask(request, cold)
+        if reply.first_token_seconds is None or reply.last_token_seconds is None:
+            return None
+        counts = (reply.prompt_tokens, reply.completion_tokens, reply.cached_tokens, reply.peak_memory_bytes)
+        return Timing(reply.first_token_seconds, reply.last_token_seconds, *counts)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+    def _refuse_unsupported(self, request: Request) -> None:
+        needs = {
+            "tools": request.tools,
+            "schema": request.schema is not None,
+            "grammar": request.grammar,
+            "stop": request.decoding.stop,
+            "sampling": request.decoding.temperature,
+        }
+        for feature in (name for name, needed in needs.items() if needed and name not in self._told.supports):
+            raise UsageError(f"{self._place}: {request.task} needs {feature!r}, which the runner does not support.")
+
+    def _running(self) -> Logged:
+        if self._child is None:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            try:
+                self._child = Logged(self._words[0], self._words, cwd=self._place.folder, **pipes)
+            except (OSError, IndexError) as error:
+                raise ConfigError(f"{self._place / 'source'}: the command cannot be started: {error}.") from None
+            greeting = self._exchange(self._child, b"", _Greeting, lambda line: "slmgate" in line)
+            if self._greeting not in (None, greeting):
+                self.close()
+                raise BackendError(f"{self._place}: the runner changed its model or settings in the run. Run again.")
+            self._greeting = greeting
+        return self._child
+
+    def _ask(self, request: Request, cold: bool = False) -> _Reply:
+        number = next(self._ids)
+        body = {
+            "id": number,
+            "messages": request.messages,
+            **msgspec.structs.asdict(request.decoding),
+            "seed": request.seed,
+            "tools": request.tools,
+            "schema": request.schema,
+            "grammar": request.grammar,
+            "cold": cold,
+        }
+
+        def answers(line: dict[str, Any]) -> bool:
+            return line.get("id") == number and "messages" not in line  # A terminal echoes the request.
+
+        return self._exchange(self._running(), msgspec.json.encode(body) + b"\n", _Reply, answers)
+
+    def _exchange(self, child: Logged, sent: bytes, kind: type[T], wanted: Callable[[dict[str, Any]], bool]) -> T:
+        """Other lines are passed over, since login banners and runtimes' logs come the same way."""
+        stdin, stdout, timeout = child.process.stdin, child.process.stdout, self._settings.timeout
+        assert stdin and stdout
+        deadline = time.monotonic() + timeout
+        alarm = threading.Timer(timeout, os.killpg, (child.process.pid, signal.SIGKILL))
+        alarm.start()
+        try:
+            with suppress(BrokenPipeError):
+                stdin.write(sent)
+                stdin.flush()
+            while text := stdout.readline(MAX_OUTPUT_BYTES):
+                if len(text) == MAX_OUTPUT_BYTES:
+                    raise BackendError(f"{child.name} sent a line of more than {MAX_OUTPUT_BYTES // 2**20} MiB.")
+                if (line := _as_object(text)) and wanted(line):
+                    return _converted(line, kind, child)
+            if time.monotonic() >= deadline:
+                raise BackendError(f"{child.name} gave no reply in {timeout:g} s (see `timeout`).{child.last_words()}")
+            raise child.ended()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            alarm.cancel()
+
+
+def _as_object(text: bytes) -> dict[str, Any] | None:
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        return msgspec.json.decode(text, type=dict[str, Any])
+    return None
+
+
+def _converted(line: dict[str, Any], kind: type[T], child: Logged) -> T:
+    try:
+        return msgspec.convert(line, kind)
+    except msgspec.ValidationError as error:
+        raise BackendError(f"{child.name} sent an unusable line: {error}.") from None
+
+
+def _generation(reply: _Reply, seconds: float) -> Generation:
+    if reply.finish_reason == "context_overflow":
+        return Generation("", "context_overflow", reply.prompt_tokens, error=reply.error)
+    if reply.error or reply.finish_reason == "error" or (reply.text is None and not reply.tool_calls):
+        return Generation.failure(reply.error or "the runner's reply has no text")
+    return Generation(
+        text=reply.text or "",
+        finish_reason=reply.finish_reason,
+        prompt_tokens=reply.prompt_tokens,
+        completion_tokens=reply.completion_tokens,
+        seconds=round(seconds, 4),
+        tool_calls=reply.tool_calls,
+        thinking=opens_thinking(reply.prompt or ""),
+    )

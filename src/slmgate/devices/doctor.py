@@ -1,0 +1,143 @@
+"""Names the first way in which two runtimes turn the same messages into different prompts."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from os.path import commonpath
+from typing import NamedTuple
+
+from slmgate.backends.base import RenderedPrompt, Renders
+from slmgate.records import Request
+from slmgate.results.device import Diagnosis, Finding, FindingKind
+from slmgate.runs.model import Model
+from slmgate.runs.tasks import Task
+
+_EXAMPLES_A_TASK = 2
+_LEAD_IN, _EXCERPT = 20, 80
+_TOKENS_SHOWN = 6
+_PARTS = {"text": "text", "tokens": "tokens", "length": "token_count", "stop tokens": "stop_tokens"}
+_PROBES = [
+    Request([{"role": "user", "content": "Grüße aus Köln, 你好! 1234567.89 €\n\n  if x:\tgo()"}], task="doctor"),
+    Request(
+        [
+            {"role": "system", "content": "Answer in one word."},
+            {"role": "user", "content": "Name a colour."},
+            {"role": "assistant", "content": "Blue"},
+            {"role": "user", "content": "Another?"},
+        ],
+        task="doctor",
+    ),
+]
+
+
+class _Seen(NamedTuple):
+    model: str
+    prompt: RenderedPrompt
+
+    @property
+    def leading_bos(self) -> int:
+        return len(list(takewhile(lambda token: token == self.prompt.bos_token, self.prompt.tokens or ())))
+
+
+class _Fault(NamedTuple):
+    kind: FindingKind
+    message: str
+    baseline: str | None = None
+    candidate: str | None = None
+
+
+def diagnose(baseline: Model, candidate: Model, tasks: Sequence[Task]) -> Diagnosis:
+    """One finding of each kind. Without tasks, it tries messages of its own."""
+    requests = [r for task in tasks for r in baseline.requests(task, task.examples[:_EXAMPLES_A_TASK]) if not r.repeat]
+    requests = requests or _PROBES
+    findings: dict[str, Finding] = {}
+    compared = set()
+    can_render = all(isinstance(model.backend, Renders) for model in (baseline, candidate))
+    sides = [_rendered(model, requests) for model in (baseline, candidate)] if can_render else [[], []]
+    for request, old, new in zip(requests, *sides, strict=False):
+        compared |= {part for part, key in _PARTS.items() if getattr(old.prompt, key) and getattr(new.prompt, key)}
+        for fault in _faults(request, old, new):
+            findings.setdefault(fault.kind, Finding(task=request.task, **fault._asdict()))
+    return Diagnosis(
+        baseline=baseline.name,
+        candidate=candidate.name,
+        prompts=len(sides[0]),
+        findings=list(findings.values()),
+        compared=[part for part in _PARTS if part in compared],
+        not_compared=[part for part in _PARTS if part not in compared],
+    )
+
+
+def _rendered(model: Model, requests: Sequence[Request]) -> list[_Seen]:
+    assert isinstance(model.backend, Renders)
+    try:
+        return [_Seen(model.name, model.backend.render(request)) for request in requests]
+    finally:
+        model.close()
+
+
+def _faults(request: Request, old: _Seen, new: _Seen) -> Iterator[_Fault]:
+    yield from _lost_system_prompt(request, old, new)
+    yield from _stop_tokens(old, new)
+    bos_faults = list(_bos(old, new))
+    yield from bos_faults
+    first, second = old.prompt, new.prompt
+    if first.tokens and second.tokens:
+        # A runtime that adds the BOS itself leaves it out of its text, so equal tokens settle the matter.
+        if first.tokens[old.leading_bos :] == second.tokens[new.leading_bos :]:
+            return
+        if first.text == second.text:
+            yield _other_tokens(first.tokens, second.tokens)
+            return
+    if first.text is not None and second.text is not None and first.text != second.text:
+        yield _other_text(first.text, second.text, _lengths(old, new))
+    elif not bos_faults and (lengths := _lengths(old, new)):
+        yield _Fault("length", f"The same messages give prompts of different lengths.{lengths}")
+
+
+def _lengths(old: _Seen, new: _Seen) -> str:
+    first, second = old.prompt.token_count, new.prompt.token_count
+    return (
+        f" {old.model} sees {first} tokens, and {new.model} {second}." if first and second and first != second else ""
+    )
+
+
+def _bos(old: _Seen, new: _Seen) -> Iterator[_Fault]:
+    starts = [str(side.prompt.tokens[:_TOKENS_SHOWN]) if side.prompt.tokens else None for side in (old, new)]
+    for side, other in ((new, old), (old, new)):
+        if side.leading_bos > 1:
+            yield _Fault("double-bos", f"{side.model}'s prompt starts with {side.leading_bos} BOS tokens.", *starts)
+        elif other.leading_bos and side.prompt.tokens and side.prompt.tokens[:1] == (other.prompt.tokens or [])[1:2]:
+            yield _Fault(
+                "missing-bos", f"{side.model}'s prompt lacks the BOS that {other.model}'s starts with.", *starts
+            )
+
+
+def _lost_system_prompt(request: Request, old: _Seen, new: _Seen) -> Iterator[_Fault]:
+    first = request.messages[0]
+    if first.get("role") == "system" and isinstance(system := first.get("content"), str):
+        for side in (new, old):
+            if side.prompt.text is not None and system.strip() not in side.prompt.text:
+                starts = (one.prompt.text and one.prompt.text[:_EXCERPT] for one in (old, new))
+                yield _Fault("lost-system-prompt", f"{side.model}'s template drops the system prompt.", *starts)
+
+
+def _stop_tokens(old: _Seen, new: _Seen) -> Iterator[_Fault]:
+    """Runtimes stop on tokens that no model writes, so only those count with which the template ends a turn."""
+    stops = [side.prompt.stop_tokens or [] for side in (old, new)]
+    for side, other, own, others in ((new, old, stops[1], stops[0]), (old, new, stops[0], stops[1])):
+        ends_a_turn = set(others).intersection((other.prompt.tokens or [])[other.leading_bos :]) or set(others)
+        if own and others and ends_a_turn.isdisjoint(own):
+            message = f"{side.model} does not stop at token {min(ends_a_turn)}, which ends {other.model}'s turn."
+            yield _Fault("stop-token", message, *map(str, stops))
+
+
+def _other_text(first: str, second: str, lengths: str) -> _Fault:
+    at = len(commonpath([first, second]))
+    excerpts = (text[max(at - _LEAD_IN, 0) : at + _EXCERPT] for text in (first, second))
+    return _Fault("template", f"The chat templates differ, first at character {at}.{lengths}", *excerpts)
+
+
+def _other_tokens(first: list[int], second: list[int]) -> _Fault:
+    at = next((i for i, pair in enumerate(zip(first, second, strict=False)) if len(set(pair)) > 1), 0)
+    excerpts = (str(tokens[at : at + _TOKENS_SHOWN]) for tokens in (first, second))
+    return _Fault("tokenizer", f"The same text gives other token ids, first at token {at}.", *excerpts)
