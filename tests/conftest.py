@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 SHARED = Path(__file__).parents[2] / "shared"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,8 +23,8 @@ def project(tmp_path, monkeypatch):
 def cli(project):
     """Runs slmgate as a process in the project, and checks its exit status (None accepts any)."""
 
-    def run(*arguments, status=0, env=None, **options):
-        command = [sys.executable, "-m", "slmgate", *map(str, arguments)]
+    def run(*arguments, status=0, env=None, wrapper=(), **options):
+        command = [*wrapper, sys.executable, "-m", "slmgate", *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, **options)
         assert "Traceback" not in done.stderr, done.stderr
         assert status is None or done.returncode == status, done.stdout + done.stderr
@@ -44,6 +45,23 @@ def jsonl(project):
         return path
 
     return write
+
+
+@pytest.fixture
+def configure(project):
+    """Writes the project's config from its sections."""
+
+    def write(**sections):
+        plain = json.loads(json.dumps(sections, default=str))
+        (project / "slmgate.yaml").write_text(yaml.safe_dump(plain), encoding="utf-8")
+
+    return write
+
+
+@pytest.fixture
+def echoes(jsonl):
+    """Writes so many examples, each of which expects its own input back."""
+    return lambda n: jsonl("data.jsonl", [{"id": f"e{i}", "input": f"q {i}", "expected": f"q {i}"} for i in range(n)])
 
 
 @pytest.fixture(scope="session")
@@ -68,7 +86,9 @@ def gguf(pytestconfig):
 
         path = pytestconfig.cache.mkdir("gguf") / f"small.{quantization}.gguf"
         if not path.exists():
-            slmgate.build(SMALL_MODEL, quantization=quantization, output=path)
+            slmgate.build(
+                SMALL_MODEL if quantization == "F16" else build("F16"), quantization=quantization, output=path
+            )
         return path
 
     return build

@@ -1,12 +1,13 @@
 """Real weights on a real scheduler with two worker processes."""
 
-import sqlite3
+import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 from support.checkpoints import variant
 from support.cluster import DaskCluster, runtimes, until
+from support.stores import stored_generations
 
 import slmgate
 from slmgate.runs.runner import Runner
@@ -80,10 +81,7 @@ def watched(cli, project, config, cluster):
 
 
 def outputs(store):
-    with suppress(sqlite3.OperationalError):
-        with closing(sqlite3.connect(f"file:{store}/store.sqlite?mode=ro", uri=True)) as db:
-            return dict(db.execute("SELECT key, body ->> 'text' FROM stored_generations"))
-    return {}
+    return {key: json.loads(body)["text"] for key, body in stored_generations(store).items()}
 
 
 def test_two_workers_give_the_local_run(local, watched, project):

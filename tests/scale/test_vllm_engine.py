@@ -7,12 +7,12 @@ from importlib.util import find_spec
 import psutil
 import pytest
 from msgspec.structs import replace
+from support.asking import answers, ask
 from support.checkpoints import variant
 
 from slmgate.backends.transformers import Transformers, TransformersSettings
 from slmgate.backends.vllm import Vllm, VllmSettings
 from slmgate.errors import ConfigError
-from slmgate.records import Decoding, Request
 from slmgate.settings import Place
 
 pytestmark = [pytest.mark.weights, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
@@ -25,16 +25,6 @@ SCHEMA = {
     "required": ["city", "big"],
     "additionalProperties": False,
 }
-
-
-def asking(text, max_tokens=12, schema=None, grammar=None, **decoding):
-    return Request(
-        [{"role": "user", "content": text}], Decoding(max_tokens, **decoding), schema=schema, grammar=grammar
-    )
-
-
-def answers(backend, requests):
-    return [generation for _, generation in sorted(backend.generate(requests), key=lambda pair: pair[0])]
 
 
 @pytest.fixture(scope="module")
@@ -51,10 +41,10 @@ def vllm(small_model, tmp_path_factory):
 
 def test_it_answers_as_transformers_does(vllm, small_model):
     requests = [
-        *map(asking, QUESTIONS),
-        asking(QUESTIONS[0], stop=(" is",)),
-        asking("Describe Paris as JSON.", 30, schema=SCHEMA),
-        asking("Is Paris in France?", grammar='root ::= "yes" | "no"'),
+        *map(ask, QUESTIONS),
+        ask(QUESTIONS[0], stop=(" is",)),
+        ask("Describe Paris as JSON.", SCHEMA, max_tokens=30),
+        ask("Is Paris in France?", grammar='root ::= "yes" | "no"'),
     ]
     with closing(Transformers(TransformersSettings(source=small_model, dtype="float32"), Place())) as reference:
         expected = answers(reference, requests)
@@ -68,14 +58,14 @@ def test_it_answers_as_transformers_does(vllm, small_model):
 
 
 def test_a_short_answer_comes_before_a_long_one(vllm):
-    requests = [asking("Tell a long story.", 12), asking("Tell a long story.", 1)]
+    requests = [ask("Tell a long story."), ask("Tell a long story.", max_tokens=1)]
     assert [index for index, _ in vllm.generate(requests)] == [1, 0]
 
 
 def test_an_overflow_is_recorded_and_spares_the_rest(vllm):
-    fixed = vllm.render(asking("a")).token_count - 1
+    fixed = vllm.render(ask("a")).token_count - 1
     too_long, last_to_fit, short = answers(
-        vllm, [asking("a" + " a" * (CONTEXT - fixed - 1)), asking("a" + " a" * (CONTEXT - fixed - 2)), asking("Hi")]
+        vllm, [ask("a" + " a" * (CONTEXT - fixed - 1)), ask("a" + " a" * (CONTEXT - fixed - 2)), ask("Hi")]
     )
     assert (too_long.finish_reason, too_long.prompt_tokens) == ("context_overflow", CONTEXT)
     assert (last_to_fit.prompt_tokens, last_to_fit.completion_tokens) == (CONTEXT - 1, 1)
@@ -83,19 +73,19 @@ def test_an_overflow_is_recorded_and_spares_the_rest(vllm):
 
 
 def test_sampling_follows_the_seed(vllm):
-    request = asking("Tell a story.", temperature=1.5, top_k=50, top_p=0.95, min_p=0.01)
+    request = ask("Tell a story.", temperature=1.5, top_k=50, top_p=0.95, min_p=0.01)
     first, again, other = answers(vllm, [request, request, replace(request, repeat=1)])
     assert first.text == again.text != other.text
 
 
 def test_a_broken_grammar_is_an_error_that_leaves_nothing_queued(vllm):
     with pytest.raises(ConfigError, match="vLLM refuses"):
-        answers(vllm, [asking("Tell a story."), asking("Hi", grammar="root ::= (")])
-    assert "Paris" in answers(vllm, [asking(QUESTIONS[0])])[0].text
+        answers(vllm, [ask("Tell a story."), ask("Hi", grammar="root ::= (")])
+    assert "Paris" in answers(vllm, [ask(QUESTIONS[0])])[0].text
 
 
 def test_it_times_a_request(vllm):
-    timing = vllm.time(asking("Tell a long story.", 4), cold=True)
+    timing = vllm.time(ask("Tell a long story.", max_tokens=4), cold=True)
     assert 0 < timing.first_token_seconds < timing.last_token_seconds
     assert (timing.completion_tokens, timing.cached_tokens) == (4, 0)
 

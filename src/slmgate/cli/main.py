@@ -10,6 +10,7 @@ import typer
 
 from slmgate.errors import SlmgateError
 
+_INTERRUPTED = 130
 COMMAND_MODULES = ("start", "run", "gate", "data", "judge", "device", "canary", "history", "schema")
 
 app = typer.Typer(
@@ -45,6 +46,14 @@ def main() -> None:
     gc.set_threshold(200_000)  # Records hold no cycles, and searching them for some took a third of a large run.
     try:
         app(prog_name="slmgate")
+    except SystemExit as stop:
+        if stop.code == _INTERRUPTED:
+            from slmgate.cli.messages import say
+
+            say(
+                "Interrupted. Finished outputs are stored, and the same command (for a server, with --resume) goes on."
+            )
+        raise
     except Exception as error:
         if os.environ.get("SLMGATE_DEBUG"):
             raise

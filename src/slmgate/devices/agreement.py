@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from os.path import commonpath
 from typing import Any
 
 import msgspec
+from rapidfuzz.distance import Prefix
 
 from slmgate.devices.sampling import sample
 from slmgate.gating.changes import is_heldout
@@ -51,7 +51,7 @@ def first_differences(pair: Pair, show_heldout: bool) -> Iterator[FirstDifferenc
     for old, new in _shown(pair, show_heldout):
         first, second = _said(old.generations[0]), _said(new.generations[0])
         if first != second:
-            at = len(commonpath([first, second]))
+            at = Prefix.similarity(first, second)
             yield FirstDifference(
                 task=pair.task,
                 id=old.example.id,

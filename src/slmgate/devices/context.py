@@ -23,9 +23,9 @@ SLICE = "context:limit"
 # It goes before the question, and is the same in every example, so a runtime computes it only once.
 _PADDING = "(This line only fills space, and can be ignored.)\n"
 _LINES_TO_COUNT_BY = 10
-_BEYOND = 1.25
+_BEYOND = 1.5
 # A template or tokenizer of the server's own may shorten a prompt a little.
-_CUT_BELOW = 0.8
+_CUT_BELOW = 0.9
 _KEPT_RULES = ("collapse", "critical-regression", "regression", "missing-scores")
 
 

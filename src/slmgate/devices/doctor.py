@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from os.path import commonpath
 from typing import NamedTuple
+
+from rapidfuzz.distance import Prefix
 
 from slmgate.backends.base import RenderedPrompt, Renders
 from slmgate.records import Request
@@ -106,7 +107,9 @@ def _bos(old: _Seen, new: _Seen) -> Iterator[_Fault]:
     for side, other in ((new, old), (old, new)):
         if side.leading_bos > 1:
             yield _Fault("double-bos", f"{side.model}'s prompt starts with {side.leading_bos} BOS tokens.", *starts)
-        elif other.leading_bos and side.prompt.tokens and side.prompt.tokens[:1] == (other.prompt.tokens or [])[1:2]:
+        elif (
+            other.leading_bos == 1 and side.prompt.tokens and side.prompt.tokens[:1] == (other.prompt.tokens or [])[1:2]
+        ):
             yield _Fault(
                 "missing-bos", f"{side.model}'s prompt lacks the BOS that {other.model}'s starts with.", *starts
             )
@@ -132,12 +135,12 @@ def _stop_tokens(old: _Seen, new: _Seen) -> Iterator[_Fault]:
 
 
 def _other_text(first: str, second: str, lengths: str) -> _Fault:
-    at = len(commonpath([first, second]))
+    at = Prefix.similarity(first, second)
     excerpts = (text[max(at - _LEAD_IN, 0) : at + _EXCERPT] for text in (first, second))
     return _Fault("template", f"The chat templates differ, first at character {at}.{lengths}", *excerpts)
 
 
 def _other_tokens(first: list[int], second: list[int]) -> _Fault:
-    at = next((i for i, pair in enumerate(zip(first, second, strict=False)) if len(set(pair)) > 1), 0)
+    at = Prefix.similarity(first, second)
     excerpts = (str(tokens[at : at + _TOKENS_SHOWN]) for tokens in (first, second))
     return _Fault("tokenizer", f"The same text gives other token ids, first at token {at}.", *excerpts)

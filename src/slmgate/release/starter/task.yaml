@@ -1,7 +1,7 @@
 tasks:
   tickets:
     data: tickets.jsonl           # rows of {id, input, expected, slices}
-    system: Extract the order id, amount and currency from the ticket as JSON.
+    system: Copy the order_id, amount and currency from the ticket into JSON.
     fewshot: shots.jsonl
     decoding: {max_tokens: 64}
     schema: ticket.schema.json    # add `constrain: true` to decode under it

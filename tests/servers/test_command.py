@@ -1,0 +1,55 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+RUNNER = Path(__file__).parents[1] / "support/scripted_runner.py"
+GREETING = {"slmgate": 1, "runtime": {"npu": "1.0"}, "weights_sha256": "ab" * 32}
+
+
+@pytest.fixture
+def run(cli, configure, jsonl, project):
+    def ask(*prompts, status=0, greeting=GREETING, task=None):
+        (project / "greeting.json").write_text(json.dumps(greeting))
+        jsonl("data.jsonl", [{"id": prompt, "input": prompt, "expected": prompt} for prompt in prompts])
+        model = {"backend": "command", "source": f"{sys.executable} {RUNNER} 0", "timeout": 3}
+        configure(models={"phone": model}, tasks={"t": {"data": "data.jsonl", **(task or {})}})
+        return cli("run", "phone", "--json", status=status)
+
+    return ask
+
+
+def test_banners_and_echoes_are_passed_over_and_outputs_are_reused(run):
+    (first,) = run("a; touch b", "Grüße\n$(x)").json["runs"]
+    assert (first["metrics"], first["manifest"]["model"]["pinned"]) == ({"score": 1}, "verified")
+    assert run("a; touch b", "Grüße\n$(x)").json["runs"][0]["reused"] == 2
+
+
+@pytest.mark.parametrize("change", [{"weights_sha256": "cd" * 32}, {"runtime": {"npu": "1.1"}}, {"chat_template": "x"}])
+def test_nothing_is_reused_of_another_model_or_runtime(run, change):
+    run("a")
+    assert run("a", greeting=GREETING | change).json["runs"][0]["generated"] == 1
+
+
+def test_a_runner_that_does_not_tell_its_weights_is_refused(run):
+    assert "--allow-unpinned" in run("a", greeting={"slmgate": 1}, status=2).stderr
+
+
+@pytest.mark.parametrize("prompt", ["error", "nothing"])
+def test_a_failed_reply_has_no_score(run, prompt):
+    assert run("a", prompt, status=3).json["runs"][0]["errors"] == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "said"), [("crash", "out of NPU memory"), ("hang", "no reply in 3 s"), ("number", "unusable line")]
+)
+def test_a_broken_runner_stops_the_run_and_loses_nothing(run, prompt, said):
+    assert said in run("a", prompt, status=3).stderr
+    assert run("a").json["runs"][0]["reused"] == 1
+
+
+def test_what_the_runner_does_not_support_is_refused(run):
+    task = {"decoding": {"stop": ["x"]}}
+    assert "needs 'stop'" in run("a", task=task, status=2).stderr
+    run("a", task=task, greeting=GREETING | {"supports": ["stop"]})
