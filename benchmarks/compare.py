@@ -1,13 +1,11 @@
 """Times `slmgate compare` on 100,000 pairs over 50 slices, as a whole process."""
 
 import json
-import os
 import random
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from benchmarks.tools import SLMGATE, timed
 
 PAIRS, SLICES = 100_000, 50
 
@@ -29,13 +27,9 @@ def measure(folder, draw):
     for side, name in enumerate(["old.jsonl", "new.jsonl"]):
         lines = (json.dumps({"id": id, "score": scores[side], "slices": tags}) + "\n" for id, scores, tags in rows)
         (folder / name).write_text("".join(lines))
-    command = [sys.executable, "-m", "slmgate", "compare", "old.jsonl", "new.jsonl", "--json"]
-    with (folder / "decision.json").open("w") as decision:
-        started = time.perf_counter()
-        usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=decision).pid, 0)[2]
-        seconds = time.perf_counter() - started
-    assert json.loads((folder / "decision.json").read_text())["rows"][0]["n"] == PAIRS
-    return f"{seconds:.1f} s | {usage.ru_utime + usage.ru_stime:.1f} s | {usage.ru_maxrss / 1024:.0f} MB"
+    cost = timed([SLMGATE, "compare", "old.jsonl", "new.jsonl", "--json"], folder)
+    assert cost.json["rows"][0]["n"] == PAIRS
+    return f"{cost.seconds:.1f} s | {cost.cpu_seconds:.1f} s | {cost.peak_mb:.0f} MB"
 
 
 if __name__ == "__main__":

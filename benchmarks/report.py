@@ -2,18 +2,15 @@
 
 import random
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 from msgspec.structs import replace
-
-from slmgate.report.html import render_html
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.browser import chromium
 from support.decisions import tickets
+
+from slmgate.report.html import render_html
 
 EXAMPLES = 20_000
 REPEATS = 5

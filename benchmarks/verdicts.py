@@ -1,9 +1,6 @@
 """How often the gate's statistics are wrong. Name sections to run only those: `verdicts.py graded early`."""
 
 import sys
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import simulations as sim
 

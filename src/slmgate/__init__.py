@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from slmgate.data.examples import Columns as Columns
+    from slmgate.files.rows import Reading as Reading
     from slmgate.release.bisect import bisect as bisect
     from slmgate.release.build import build as build
     from slmgate.release.canary import canary as canary
@@ -41,46 +43,48 @@ if TYPE_CHECKING:
     from slmgate.release.start import init as init
     from slmgate.release.sweep import sweep as sweep
 
-# Each verb's module in `slmgate.release`, imported on first use so that the command line starts quickly.
-_VERBS = {
-    "bisect": "bisect",
-    "build": "build",
-    "canary": "canary",
-    "compare": "compare",
-    "data_add": "datasets",
-    "data_diff": "datasets",
-    "data_fetch": "datasets",
-    "data_incident": "labels",
-    "data_list": "datasets",
-    "data_relabel": "labels",
-    "data_sample": "datasets",
-    "data_show": "datasets",
-    "data_verify": "datasets",
-    "demo": "start",
-    "device": "device",
-    "doctor": "device",
-    "export": "export",
-    "gate": "gate",
-    "history": "history",
-    "init": "start",
-    "judge_calibrate": "judge",
-    "judge_sheet": "judge",
-    "list_runs": "listing",
-    "measure": "device",
-    "overlap": "overlap",
-    "pack": "pack",
-    "plan": "plan",
-    "promote": "promote",
-    "run": "run",
-    "show": "run",
-    "sql": "listing",
-    "sweep": "sweep",
-    "unpack": "pack",
+# Each name's module, imported on first use so that the command line starts quickly.
+_MODULES = {
+    "Columns": "data.examples",
+    "Reading": "files.rows",
+    "bisect": "release.bisect",
+    "build": "release.build",
+    "canary": "release.canary",
+    "compare": "release.compare",
+    "data_add": "release.datasets",
+    "data_diff": "release.datasets",
+    "data_fetch": "release.datasets",
+    "data_incident": "release.labels",
+    "data_list": "release.datasets",
+    "data_relabel": "release.labels",
+    "data_sample": "release.datasets",
+    "data_show": "release.datasets",
+    "data_verify": "release.datasets",
+    "demo": "release.start",
+    "device": "release.device",
+    "doctor": "release.device",
+    "export": "release.export",
+    "gate": "release.gate",
+    "history": "release.history",
+    "init": "release.start",
+    "judge_calibrate": "release.judge",
+    "judge_sheet": "release.judge",
+    "list_runs": "release.listing",
+    "measure": "release.device",
+    "overlap": "release.overlap",
+    "pack": "release.pack",
+    "plan": "release.plan",
+    "promote": "release.promote",
+    "run": "release.run",
+    "show": "release.run",
+    "sql": "release.listing",
+    "sweep": "release.sweep",
+    "unpack": "release.pack",
 }
-__all__ = sorted(_VERBS)
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _VERBS:
+    if name not in _MODULES:
         raise AttributeError(f"module 'slmgate' has no attribute {name!r}")
-    return getattr(import_module(f"slmgate.release.{_VERBS[name]}"), name)
+    return getattr(import_module(f"slmgate.{_MODULES[name]}"), name)

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from support.checkpoints import variant
+from support.programs import needs
 
 from slmgate.backends.gguf_file import read_gguf
 from slmgate.files.digests import file_sha256
@@ -95,7 +96,7 @@ def test_what_cannot_be_built_is_refused(cli, gguf, project):
     assert not list(project.glob("*.gguf"))
 
 
-@pytest.mark.skipif(not shutil.which("llama-imatrix"), reason="llama.cpp's programs are not on the PATH")
+@needs("llama-imatrix")
 def test_an_importance_matrix_gives_the_same_tensors_as_the_users_own_quantizer(cli, gguf, project):
     from gguf import GGUFReader
 

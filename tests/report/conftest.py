@@ -1,4 +1,3 @@
-import shutil
 
 import pytest
 from support.browser import chromium
@@ -6,8 +5,6 @@ from support.browser import chromium
 
 @pytest.fixture(scope="module")
 def browser():
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not on the PATH")
     with chromium() as browser:
         yield browser
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from support.programs import needs
 
 ROOT = Path(__file__).parents[2]
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text(encoding="utf-8"))
@@ -66,7 +67,7 @@ def test_an_input_is_never_shell_text_and_an_error_shows_no_stale_report(act, pr
     assert not [step for step in STEPS.values() if "${{" in step.get("run", "")]
 
 
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on the PATH")
+@needs("actionlint")
 def test_the_example_workflows_pass_actionlint(project):
     workflows = shutil.copytree(ROOT / "examples" / "workflows", project / ".github" / "workflows")
     (project / ".git").mkdir()

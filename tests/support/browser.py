@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
@@ -10,5 +11,7 @@ _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--
 
 @contextlib.contextmanager
 def chromium():
+    if not shutil.which("chromium"):
+        pytest.skip("chromium is not on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)

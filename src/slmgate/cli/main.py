@@ -50,9 +50,7 @@ def main() -> None:
         if stop.code == _INTERRUPTED:
             from slmgate.cli.messages import say
 
-            say(
-                "Interrupted. Finished outputs are stored, and the same command (for a server, with --resume) goes on."
-            )
+            say("Interrupted. Finished outputs are stored, and the same command (for a server, with --resume) goes on.")
         raise
     except Exception as error:
         if os.environ.get("SLMGATE_DEBUG"):

@@ -1,0 +1,16 @@
+"""python -m benchmarks [NAME...] prints each benchmark's table as Markdown. Run nothing else meanwhile."""
+
+import subprocess
+import sys
+
+from slmgate.devices.machine import hardware
+
+NAMES = ["served", "scale", "embedded", "timing", "canary", "compare", "overlap", "scorers", "report", "verdicts"]
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"No benchmark is called {min(unknown)}. Known: {', '.join(NAMES)}.")
+machine = hardware()
+print(f"{machine.cpu}, {machine.cores} cores, {machine.memory_bytes / 1e9:.0f} GB")
+for name in sys.argv[1:] or NAMES:
+    print(f"\n## {name}\n", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)
