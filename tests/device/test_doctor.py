@@ -24,6 +24,7 @@ def telling(name, **changes):
         ({"text": f"<s>{TEXT}"}, []),
         ({"stop_tokens": [0, 2]}, []),
         (UNTOLD, []),
+        ({"bos_token": None}, []),
         ({"tokens": [1, 1, 5, 6, 2, 7], "token_count": 6}, ["double-bos"]),
         ({"tokens": [5, 6, 2, 7], "token_count": 4}, ["missing-bos"]),
         ({"tokens": [1, 5, 9, 2, 7]}, ["tokenizer"]),

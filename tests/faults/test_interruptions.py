@@ -22,7 +22,7 @@ KILLS = 20
 def interrupt(project, arguments, draw, moment):
     """Starts the command, and ends it shortly after `moment()` holds, as a kill or a terminal's Ctrl-C would."""
     command = [sys.executable, "-m", "slmgate", *map(str, arguments)]
-    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed_ctrl_c)
     until(moment)
     time.sleep(draw.uniform(0, 0.03))
     children, ending = process.children(recursive=True), draw.choice([signal.SIGKILL, signal.SIGINT])
@@ -32,6 +32,11 @@ def interrupt(project, arguments, draw, moment):
     assert "Traceback" not in said
     until(lambda: not any(map(is_alive, children)), seconds=20)
     assert is_sound(project / ".slmgate")
+
+
+def heed_ctrl_c():
+    """Tests that run in the background would hand on their deafness to it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def is_alive(process):

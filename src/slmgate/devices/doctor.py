@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from rapidfuzz.distance import Prefix
 
 from slmgate.backends.base import RenderedPrompt, Renders
@@ -34,6 +35,12 @@ class _Seen(NamedTuple):
     model: str
     prompt: RenderedPrompt
 
+    def knowing_bos(self, other: "_Seen") -> "_Seen":
+        """A runtime that does not name its BOS is taken to have the other's."""
+        if self.prompt.bos_token is None:
+            return _Seen(self.model, replace(self.prompt, bos_token=other.prompt.bos_token))
+        return self
+
     @property
     def leading_bos(self) -> int:
         return len(list(takewhile(lambda token: token == self.prompt.bos_token, self.prompt.tokens or ())))
@@ -56,7 +63,7 @@ def diagnose(baseline: Model, candidate: Model, tasks: Sequence[Task]) -> Diagno
     sides = [_rendered(model, requests) for model in (baseline, candidate)] if can_render else [[], []]
     for request, old, new in zip(requests, *sides, strict=False):
         compared |= {part for part, key in _PARTS.items() if getattr(old.prompt, key) and getattr(new.prompt, key)}
-        for fault in _faults(request, old, new):
+        for fault in _faults(request, old.knowing_bos(new), new.knowing_bos(old)):
             findings.setdefault(fault.kind, Finding(task=request.task, **fault._asdict()))
     return Diagnosis(
         baseline=baseline.name,

@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -89,10 +90,15 @@ class LlamaEngine:
             if feed.past == 0:
                 llama.llama_memory_seq_rm(self._memory, feed.slot + 1, -1, -1)
                 llama.llama_memory_seq_cp(self._memory, _PREFIX_SEQUENCE, feed.slot + 1, -1, -1)
+        # A processor attends in tiles of tokens. One that mixes many sequences has to read the whole cache.
+        groups = groupby(feeds, key=lambda feed: len(feed.tokens) > 1 and not self._settings["gpu_layers"])
+        return np.concatenate([self._logits(list(group)) for _, group in groups])
+
+    def _logits(self, feeds: Sequence[Feed]) -> Logits:
         self._decode([(feed.slot + 1, feed.tokens, len(self._prefix) + feed.past, feed.outputs) for feed in feeds])
         if not (rows := sum(feed.outputs for feed in feeds)):
             return np.empty((0, self._vocab_size), np.float32)
-        return np.ctypeslib.as_array(llama.llama_get_logits(self._context), (rows, self._vocab_size))
+        return np.ctypeslib.as_array(llama.llama_get_logits(self._context), (rows, self._vocab_size)).copy()
 
     def _open_context(self, sequences: int) -> None:
         if self._context:

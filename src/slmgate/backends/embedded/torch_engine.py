@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -102,6 +103,7 @@ class SeparateEngine(_TorchEngine):
         self._cache_name = next(name for name in ("cache", "cache_params", "past_key_values") if name in parameters)
         self._trims_logits = "logits_to_keep" in parameters
         self._caches: dict[int, Any] = {}
+        self._tokens: dict[int, list[int]] = {}
 
     def reserve(self, slots: int, tokens_each: int) -> None:
         self._caches.clear()
@@ -111,13 +113,18 @@ class SeparateEngine(_TorchEngine):
         return 0
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
-        rows = []
-        for feed in feeds:
-            options: dict[str, Any] = {"logits_to_keep": max(feed.outputs, 1)} if self._trims_logits else {}
-            options[self._cache_name] = self._caches[feed.slot] if feed.past else None
-            tokens = feed.tokens if feed.past else self._prefix + feed.tokens
-            result = self._model(self._row(tokens), use_cache=True, **options)
-            self._caches[feed.slot] = getattr(result, self._cache_name)
-            rows.append(result.logits[0, result.logits.shape[1] - feed.outputs :])
-        logits: Logits = torch.cat(rows).float().cpu().numpy()
-        return logits
+        rows = [row for feed in feeds if (row := self._feed(feed)) is not None]
+        return torch.cat(rows).float().cpu().numpy() if rows else np.empty((0, 0), np.float32)
+
+    def _feed(self, feed: Feed) -> Any:
+        """A recurrent cache takes only one token at a time, so a prompt waits until it is whole."""
+        tokens = self._tokens[feed.slot] = (self._tokens[feed.slot] if feed.past else self._prefix) + feed.tokens
+        cache = self._caches.pop(feed.slot, None)
+        if not feed.outputs:
+            return None
+        goes_on = cache is not None and feed.past and len(feed.tokens) == 1
+        options: dict[str, Any] = {"logits_to_keep": feed.outputs} if self._trims_logits else {}
+        options[self._cache_name] = cache if goes_on else None
+        result = self._model(self._row(feed.tokens if goes_on else tokens), use_cache=True, **options)
+        self._caches[feed.slot] = getattr(result, self._cache_name)
+        return result.logits[0, -feed.outputs :]

@@ -19,7 +19,7 @@ def load_checkpoint(checkpoint: Checkpoint, *, dtype: str, trust_remote_code: bo
         )
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
-        if "trust_remote_code" in cause:
+        if "trust_remote_code" in str(error):
             cause = "it brings code of its own. If you trust that code, set `trust_remote_code: true`."
         raise DataError(f"{checkpoint.base}: transformers cannot load it: {cause}") from None
     if missing := sorted(report["missing_keys"]):
