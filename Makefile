@@ -4,6 +4,8 @@ BIN := .venv/bin
 
 # llama-cpp-python compiles when it is installed. Its vision library is not used here.
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+# pip compiles nothing below, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-gguf test lint benchmarks
 .PRECIOUS: .venv/with-%

@@ -110,7 +110,10 @@ class Server:
         }
         if body.get("stream"):
             return await self._stream(request, words, usage)
-        return web.json_response({"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage})
+        choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
+        usage["total_tokens"] = sum(usage.values())
+        about = {"id": "1", "object": "chat.completion", "created": 0, "model": body.get("model")}
+        return web.json_response({**about, "choices": choices, "usage": usage})
 
     async def _stream(self, request, words, usage):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

@@ -8,7 +8,6 @@ from typing import Unpack
 
 from slmgate.config.loading import load_config
 from slmgate.errors import UsageError
-from slmgate.gating.ranking import rank
 from slmgate.records import OVERALL, SCORE, Outcome, Run
 from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample, SliceScore
 from slmgate.runs.options import RunOptions
@@ -28,8 +27,13 @@ def run(*models: str | Path, **options: Unpack[RunOptions]) -> RunReport:
         for model in opened:
             runs += [runner.run(model, task) for task in tasks]
             model.close()
-    rivals = [([run for run in runs if run.task == task.name], task.policy) for task in tasks if len(opened) > 1]
-    return RunReport(runs=[summarize(run) for run in runs], ranking=[r for pair in rivals for r in rank(*pair)])
+    summaries = [summarize(run) for run in runs]
+    if len(opened) == 1:
+        return RunReport(runs=summaries)
+    from slmgate.gating.ranking import rank
+
+    rivals = [([run for run in runs if run.task == task.name], task.policy) for task in tasks]
+    return RunReport(runs=summaries, ranking=[place for pair in rivals for place in rank(*pair)])
 
 
 def show(

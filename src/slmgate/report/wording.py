@@ -3,8 +3,6 @@
 import json
 import re
 
-from rapidfuzz.distance import Prefix
-
 from slmgate.gating.wording import count as count
 from slmgate.records import OVERALL, SCORE
 from slmgate.report.selection import standing
@@ -52,6 +50,8 @@ def shorten(value: object, length: int) -> str:
 
 def from_first_difference(first: str, second: str, length: int) -> tuple[str, str]:
     """Two texts without as much of their shared start as would push their difference beyond `length`."""
+    from rapidfuzz.distance import Prefix
+
     start = Prefix.similarity(first, second) - _LEAD_IN
     if first == second or max(len(first), len(second)) <= length or start < max(length // 3, _LEAD_IN):
         return first, second
