@@ -22,7 +22,14 @@ KILLS = 20
 def interrupt(project, arguments, draw, moment):
     """Starts the command, and ends it shortly after `moment()` holds, as a kill or a terminal's Ctrl-C would."""
     command = [sys.executable, "-m", "slmgate", *map(str, arguments)]
-    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed_ctrl_c)
+    process = psutil.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=heed_ctrl_c,
+    )
     until(moment)
     time.sleep(draw.uniform(0, 0.03))
     children, ending = process.children(recursive=True), draw.choice([signal.SIGKILL, signal.SIGINT])

@@ -35,6 +35,11 @@ def test_verdicts_and_what_follows(rows, verdict, ruling, fired):
     assert (row_of(decision).verdict, decision.decision, rules(decision)) == (verdict, ruling, fired)
 
 
+def test_a_critical_slice_in_two_spellings_warns():
+    rows = flips(200, 0, 0, ["lang:de"]) + flips(5, 0, 0, ["lang:DE"])
+    assert (rules(decided(rows, critical=("lang:de",))), rules(decided(rows))) == ({"slice-spelling"}, set())
+
+
 def test_one_critical_slice_blocks_a_model_that_is_better_overall():
     rows = flips(160, 8, 1, ["lang:de"]) + [row for n in range(5) for row in flips(208, 0, 0, [f"lang:{n}"])]
     rows = rows[:-30] + flips(30, 0, 30, ["lang:4"])

@@ -29,7 +29,7 @@ def test_llmbar_gives_the_published_figures(shared, jsonl, cli, name, published)
 
 def test_kappa_of_a_table_worked_by_hand(jsonl, cli, project):
     """Agreement is 0.7 and chance 0.5. People and judge spell their labels differently."""
-    jsonl("labels.jsonl", rows((20, "Yes", True), (5, "yes", 0), (10, "no", 1.0), (15, "NO ", "fail"), (2, "", 1)))
+    jsonl("labels.jsonl", rows((20, "Yes", True), (5, "yes.", 0), (10, "ｎｏ", 1.0), (15, "NO ", "fail"), (2, "", 1)))
     found = cli("judge", "calibrate", "labels.jsonl", "--json").json
     assert (found["n"], found["agreement"], found["kappa"], found["order_consistency"]) == (50, 0.7, 0.4, None)
     assert found["confusion"] == {"pass": {"pass": 20, "fail": 5}, "fail": {"pass": 10, "fail": 15}}

@@ -1,4 +1,3 @@
-
 import pytest
 from support.browser import chromium
 

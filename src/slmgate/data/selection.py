@@ -1,6 +1,7 @@
 """Which examples a run holds, and which are held out."""
 
 import hashlib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -47,6 +48,14 @@ def question_key(example: Example) -> str:
     asked = example.input
     turns = [asked] if isinstance(asked, str) else [text_of(turn) for turn in asked if turn["role"] != "system"]
     return " ".join(" ".join(turns).casefold().split())
+
+
+def spelt_alike(slices: Iterable[str]) -> list[list[str]]:
+    """The groups of names that were probably meant as one."""
+    spellings = defaultdict(list)
+    for name in sorted(slices):
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    return [names for names in spellings.values() if len(names) > 1]
 
 
 def check_fewshot(shots: Dataset, evaluated: Dataset) -> None:

@@ -2,7 +2,6 @@
 
 import re
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 from slmgate.data.chat import text_of
 from slmgate.data.hashing import content, content_hash
 from slmgate.data.registry import Notes, Registry
-from slmgate.data.selection import draw, question_key
+from slmgate.data.selection import draw, question_key, spelt_alike
 from slmgate.errors import DataError
 from slmgate.progress import log
 from slmgate.records import INCIDENT, Dataset, Example
@@ -117,10 +116,8 @@ def _warn_of_slips(dataset: Dataset, previous: Dataset) -> None:
         "Incidents that stay held out, so that only a suite with that split guards them",
         (e.id for e in examples if INCIDENT in e.slices and e.split == "heldout"),
     )
-    spellings = defaultdict(list)
-    for name in sorted({name for example in examples for name in example.slices}):
-        spellings[name.casefold().rstrip(".")].append(name)
-    _warn("Slices spelt in several ways", (" and ".join(names) for names in spellings.values() if len(names) > 1))
+    slices = {name for example in examples for name in example.slices}
+    _warn("Slices spelt in several ways", map(" and ".join, spelt_alike(slices)))
 
 
 def _warn(what: str, cases: Iterable[str]) -> None:

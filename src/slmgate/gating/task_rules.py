@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from slmgate.data.selection import spelt_alike
 from slmgate.gating.pairs import Pair
 from slmgate.gating.wording import count, points, some
 from slmgate.records import OVERALL, SCORE, Outcome, Run
@@ -21,7 +22,7 @@ _SERVED = ("openai", "llama-server", "ollama", "command")
 def task_reasons(pair: Pair) -> Iterator[Reason]:
     yield from _missing_scores(pair)
     if pair.role == "task":
-        for rule in (_floors, _no_signal, _uncalibrated, _sampling, _token_limit, _left_out):
+        for rule in (_floors, _no_signal, _uncalibrated, _sampling, _token_limit, _left_out, _spellings):
             yield from rule(pair)
 
 
@@ -131,3 +132,11 @@ def _left_out(pair: Pair) -> Iterator[Reason]:
     if names := [metric for metric in pair.metrics if metric not in pair.columns]:
         message = f"not compared, for lack of one side or of a scale (`gate.ranges`): {some(names)}."
         yield task_reason(pair, "note", "left-out", message)
+
+
+def _spellings(pair: Pair) -> Iterator[Reason]:
+    """Examples under `lang:DE` would escape a guard on `lang:de`."""
+    for names in spelt_alike(pair.slices):
+        if any(map(pair.policy.is_critical, names)):
+            message = f"a critical slice is spelt in several ways, which splits its examples: {some(names)}."
+            yield task_reason(pair, "warn", "slice-spelling", message)

@@ -92,6 +92,8 @@ def _id(values: dict[str, Any], keys: Keys) -> str:
         if found := label(lookup(values, key), "id"):
             return found
     wanted = keys.id or "id"
+    if wanted in values:
+        raise ValueError(f"the row's {wanted!r} is empty.")
     raise ValueError(f"the row has no {wanted!r}. --id-key names another key. {suggest(wanted, values)}")
 
 

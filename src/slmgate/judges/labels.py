@@ -14,6 +14,7 @@ from slmgate.scorers.judge import FAIL, FIRST, PASS, SECOND, TIE, VERDICTS, Mode
 from slmgate.scorers.text import as_text, shown
 
 MAX_CATEGORIES = 20
+from slmgate.scorers.text import normalized
 
 _SPELLINGS: dict[Mode, dict[str, str]] = {
     "rubric": {
@@ -38,7 +39,7 @@ class Labelled(NamedTuple):
 
     def label(self, column: str) -> str:
         value = self.values.get(column)
-        text = "" if value is None else " ".join(spelled(value).casefold().split())
+        text = "" if value is None else normalized(spelled(value))
         return _PREFIX.sub(r"\1", re.sub(r"^(\d+)[.,]0+$", r"\1", text))
 
 

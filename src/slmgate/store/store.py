@@ -72,6 +72,9 @@ class Store:
         self.db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
         # With a write-ahead log, this survives any crash of ours; a power cut can lose only the newest outputs.
         self.db.execute("PRAGMA synchronous = NORMAL")
+        # Keys are random, so each output changes another page. Fewer checkpoints write each page fewer times.
+        self.db.execute("PRAGMA wal_autocheckpoint = 10000")
+        self.db.execute("PRAGMA cache_size = -32000")
         if stored_format(self.db) < FORMAT:
             from filelock import FileLock
 
