@@ -11,10 +11,9 @@ from slmgate.files.rows import SourceRow, column_name, read_rows, row_error
 from slmgate.judges.agreement import UNREADABLE, Judged
 from slmgate.records import Example
 from slmgate.scorers.judge import FAIL, FIRST, PASS, SECOND, TIE, VERDICTS, Mode
-from slmgate.scorers.text import as_text, shown
+from slmgate.scorers.text import as_text, normalized, shown
 
 MAX_CATEGORIES = 20
-from slmgate.scorers.text import normalized
 
 _SPELLINGS: dict[Mode, dict[str, str]] = {
     "rubric": {
