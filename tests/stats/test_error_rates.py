@@ -33,7 +33,8 @@ def test_an_equal_model_is_seldom_blocked(slices, size):
 def test_a_large_drop_stops_early_and_one_within_tolerance_does_not():
     used, _, blocked = sim.early_stopping(0.18, 0.03, trials=60)
     assert (used <= 0.15, blocked) == (True, 1)
-    assert sim.early_stopping(0.12, 0.10, trials=60)[1] == 0
+    # At the tolerance itself it may stop 1% of the time, and 4 of 100 would all but disprove that.
+    assert sim.early_stopping(0.12, 0.10, trials=100)[1] < 0.04
 
 
 @pytest.mark.parametrize("cause", sim.CAUSES)

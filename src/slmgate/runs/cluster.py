@@ -51,6 +51,9 @@ class Cluster:
             opened.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}))
             opened.enter_context(distributed.utils.silence_logging_cmgr(logging.CRITICAL))
             try:
+                if not is_file:
+                    # A client that fails half-way takes a minute to close.
+                    distributed.comm.get_address_host_port(address)
                 where = {"scheduler_file" if is_file else "address": address}
                 self._client = opened.enter_context(distributed.Client(**where, set_as_default=False))
             except (ValueError, TypeError) as error:

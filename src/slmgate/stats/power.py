@@ -5,6 +5,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import lru_cache
 from math import sqrt
 from statistics import NormalDist
 
@@ -20,6 +21,7 @@ def rates(churn: float, drop: float) -> tuple[float, float]:
     return gain + drop, gain
 
 
+@lru_cache(maxsize=4096)
 def examples_to_rule_out(max_drop: float, churn: float) -> int | None:
     """The size at which a slice that is no worse gets an interval clear of `-max_drop`. None if no size does."""
     return _first(lambda n: tango(n * churn / 2, n * churn / 2, n)[0] >= -max_drop, MOST_EXAMPLES)
