@@ -9,7 +9,7 @@ from slmgate.progress import Step, log
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 15
-_ENOUGH_FOR_A_RATE = 32
+_TOO_FEW_FOR_A_RATE, _ENOUGH_FOR_A_RATE = 2, 32
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -22,7 +22,8 @@ def say(text: str, end: str = "\n") -> None:
 def describe(step: Step) -> str:
     text = f"{step.label}: {step.done}/{step.total}"
     # A batch's first answers come late and together, so an early rate would mislead.
-    if not step.done or (step.done < step.total / 20 and not step.last and step.done < _ENOUGH_FOR_A_RATE):
+    early = step.done <= _TOO_FEW_FOR_A_RATE or step.done < min(step.total / 20, _ENOUGH_FOR_A_RATE)
+    if not step.done or (early and not step.last):
         return text
     rate = step.done / max(step.seconds, 1e-6)
     minutes, seconds = divmod(round(step.seconds if step.last else (step.total - step.done) / rate), 60)

@@ -88,7 +88,7 @@ def noise_floor(model: Model, tasks: Sequence[Task], size: int) -> Agreement | N
             requests = model.requests(task, [example for own, example in drawn if own is task])
             lacking = list(model.unanswered(requests).values())
             requests = [request for request in requests if request not in lacking]
-            pairs = zip(model.generate(requests), again.ask(requests), strict=True)
+            pairs = zip(model.generate(requests), again.ask(requests, purpose="noise floor"), strict=True)
             same += [_said(stored) == _said(fresh) for stored, fresh in pairs if not fresh.failed]
     return _rate(", ".join(dict.fromkeys(task.name for task, _ in drawn)), OVERALL, None, same) if same else None
 

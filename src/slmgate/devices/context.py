@@ -108,7 +108,8 @@ def _one_token(request: Request) -> Request:
 
 def _run(model: Model, task: Task, scoring: Scoring, examples: list[Example]) -> Run:
     """Its outputs are stored. The run is not, since it would stand in the task's history."""
-    generations = model.generate([request for request in model.requests(task, examples) if not request.repeat])
+    requests = [request for request in model.requests(task, examples) if not request.repeat]
+    generations = model.generate(requests, purpose="context limit")
     model.close()
     outcomes = scoring.outcomes(examples, [[generation] for generation in generations])
     return Run(id=model.name, model=model.name, task=task.name, outcomes=outcomes)
@@ -137,3 +138,6 @@ def _faults(check: ContextCheck, new: Run, counts: list[int], old: Run) -> Itera
         yield reason("block", f"{new.model} refused {refused} {within}.")
     if any(outcome.generations[0].finish_reason == "context_overflow" for outcome in old.outcomes):
         yield reason("warn", f"{old.model} has a smaller context, so it sets no standard at {check.limit:,} tokens.")
+    elif all(outcome.scores.get(SCORE) == 0 for outcome in (*old.outcomes, *new.outcomes)):
+        advice = "If your prompts are shorter, test their length with `device.context`."
+        yield reason("note", f"both models score 0 on all {within}, so no drop can show there. {advice}")

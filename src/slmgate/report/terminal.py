@@ -224,8 +224,10 @@ def _show_differences(decision: Decision) -> None:
     if not decision.differences:
         return
     heading("What differs")
+    shown = decision.differences[:_MOST_DIFFERENCES]
     differences = table("input", "baseline", "candidate")
-    for difference in decision.differences[:_MOST_DIFFERENCES]:
+    differences.columns[0].width = min(max(len("input"), *(len(one.key) for one in shown)), console.width // 2)
+    for difference in shown:
         values = wording.difference_values(difference, console.width - 20)
         differences.add_row(plain(wording.difference_name(difference)), *map(plain, values))
     console.print(differences)

@@ -66,14 +66,14 @@ class Model:
     def requests(self, task: Task, examples: Sequence[Example]) -> list[Request]:
         return build_requests(self.prompting(task), task, examples)
 
-    def generate(self, requests: Sequence[Request], *, quiet: bool = False) -> list[Generation]:
+    def generate(self, requests: Sequence[Request], *, quiet: bool = False, purpose: str = "") -> list[Generation]:
         """Asks only for what the store lacks, and commits each answer as it arrives."""
         keys = generation_keys(self.identity, requests)
         found = self._store.generations(keys)
         missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in found}
         if missing:
             asked = list(missing)
-            with closing(self._answers(list(missing.values()), quiet)) as answers:
+            with closing(self._answers(list(missing.values()), quiet, purpose)) as answers:
                 for index, answer in answers:
                     key = asked[index]
                     found[key] = answer if answer.failed else self._store.add_generation(key, answer)
@@ -94,9 +94,9 @@ class Model:
             self._store.add_generation(key, answer)
             self._ahead.add(key)
 
-    def ask(self, requests: Sequence[Request]) -> list[Generation]:
+    def ask(self, requests: Sequence[Request], *, purpose: str = "") -> list[Generation]:
         """Fresh answers that pass the store by."""
-        answers = dict(self._answers(requests, quiet=len(requests) < 2)) if requests else {}
+        answers = dict(self._answers(requests, len(requests) < 2, purpose)) if requests else {}
         return [answers.get(index, _UNANSWERED) for index in range(len(requests))]
 
     def with_options(self, **options: Any) -> "Model":
@@ -107,8 +107,8 @@ class Model:
     def close(self) -> None:
         self.backend.close()
 
-    def _answers(self, requests: Sequence[Request], quiet: bool) -> Answers:
-        label = " on ".join(filter(None, [self.name, requests[0].task]))
+    def _answers(self, requests: Sequence[Request], quiet: bool, purpose: str) -> Answers:
+        label = " on ".join(filter(None, [self.name, requests[0].task])) + (f" ({purpose})" if purpose else "")
         with closing(self.backend.generate(requests)) as answers:
             yield from answers if quiet else track(answers, label, len(requests))
 
