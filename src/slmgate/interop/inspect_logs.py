@@ -1,16 +1,14 @@
 """Reads Inspect's logs, as `.eval` or as JSON."""
 
-import io
 import json
 import re
-import struct
-import zipfile
+import sys
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import IO, Any
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,13 +19,19 @@ from slmgate.limits import MAX_UNPACKED_BYTES
 from slmgate.records import Example, Generation, Outcome
 from slmgate.results.decision import Reason
 
+# Inspect packs its members with Zstandard.
+if sys.version_info >= (3, 14):
+    import zipfile
+
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError, zipfile
+
 Json = dict[str, Any]
 
 _LETTERS = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _OPENING = re.compile(rb'\s*\{\s*"version"\s*:\s*\d+\s*,\s*"status"\s*:')
 _HEADERS = ("header.json", "_journal/start.json")  # A run that was killed has only the second.
-_ZSTANDARD = 93
-_NAME_LENGTHS = struct.Struct("<26x2H")
 
 
 def is_inspect_log(path: Path) -> bool:
@@ -39,50 +43,29 @@ def is_inspect_log(path: Path) -> bool:
 
 def read_inspect(path: Path, keys: Keys) -> Log:
     """Epochs are averaged. A sample that errored or never ran, in any epoch, has no score."""
-    from zstandard import ZstdError
-
     try:
         if path.suffix.lower() == ".json":
             header = json.loads(read_text(path))
             return _log(path, header, header.get("samples") or [], keys)
-        with zipfile.ZipFile(path) as archive, path.open("rb") as file:
-            members = _Members(archive, file)
-            return _log(path, members.header(), members.samples(), keys)
-    except (zipfile.BadZipFile, ZstdError, zlib.error, struct.error, ValueError, KeyError, TypeError) as error:
+        with zipfile.ZipFile(path) as archive:
+            return _read_archive(path, archive, keys)
+    except (zipfile.BadZipFile, ZstdError, zlib.error, EOFError, ValueError, KeyError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise DataError(f"{path} cannot be read as an Inspect log: {cause}.") from None
 
 
-class _Members:
-    def __init__(self, archive: zipfile.ZipFile, file: IO[bytes]) -> None:
-        self._archive, self._file = archive, file
-        # A member that was written twice is there twice, and the later one counts.
-        self._by_name = {member.filename: member for member in archive.infolist()}
-        if max((member.file_size for member in self._by_name.values()), default=0) > MAX_UNPACKED_BYTES:
-            raise ValueError(f"a member unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
+def _read_archive(path: Path, archive: zipfile.ZipFile, keys: Keys) -> Log:
+    # A member that was written twice is there twice, and the later one counts.
+    members = {member.filename: member for member in archive.infolist()}
+    if any(member.file_size > MAX_UNPACKED_BYTES for member in members.values()):
+        raise ValueError(f"a member unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
 
-    def header(self) -> Json:
-        return self._read(next((name for name in _HEADERS if name in self._by_name), _HEADERS[0]))
+    def read(name: str) -> Json:
+        return dict(json.loads(archive.read(members[name])))
 
-    def samples(self) -> Iterator[Json]:
-        return (self._read(name) for name in self._by_name if name.startswith("samples/") and name.endswith(".json"))
-
-    def _read(self, name: str) -> Json:
-        member = self._by_name[name]
-        data = self._unpack(member) if member.compress_type == _ZSTANDARD else self._archive.read(member)
-        return dict(json.loads(data))
-
-    def _unpack(self, member: zipfile.ZipInfo) -> bytes:
-        """`zipfile` knows Zstandard only from Python 3.14."""
-        from zstandard import ZstdDecompressor
-
-        self._file.seek(member.header_offset)
-        self._file.seek(sum(_NAME_LENGTHS.unpack(self._file.read(_NAME_LENGTHS.size))), io.SEEK_CUR)
-        packed = self._file.read(member.compress_size)
-        data = ZstdDecompressor().stream_reader(packed, read_across_frames=True).read(member.file_size)
-        if zlib.crc32(data) != member.CRC:
-            raise ValueError(f"{member.filename} is damaged")
-        return data
+    header = read(next((name for name in _HEADERS if name in members), _HEADERS[0]))
+    samples = (read(name) for name in members if name.startswith("samples/") and name.endswith(".json"))
+    return _log(path, header, samples, keys)
 
 
 def _log(path: Path, header: Json, samples: Iterable[Json], keys: Keys) -> Log:
