@@ -274,3 +274,24 @@ def test_exports_and_packs_compare_as_their_runs_do(team, cli, project):
 def test_a_range_for_files_does_not_shrink_our_own_scores(team):
     team.write(gate={"baseline": "prod", "ranges": {"score": [0, 100]}})
     assert row_of(slmgate.gate("bad")).candidate == 0.75
+
+
+FAULTS = "def wrong(output, example):\n    return {'score': output != 'yes', 'fault.rude': output == 'no'}\n"
+
+
+def test_a_ranking_follows_what_the_scorer_says_of_its_direction(team, project):
+    (project / "mine.py").write_text(FAULTS)
+    scorer = {"type": "python", "function": "mine.py:wrong", "details": ["fault.rude"], "lower_is_better": ["score"]}
+    team.write(tasks={"t": {"data": "data.jsonl", "scorers": [scorer]}})
+    assert [place.model for place in slmgate.run("bad", "good", "prod").ranking] == ["good", "prod", "bad"]
+
+
+def test_no_answer_is_a_fault_under_a_pattern_and_earns_no_smoke_score(team, project):
+    (project / "mine.py").write_text(FAULTS)
+    team.record("bad", range(240), finish_reason="context_overflow")
+    scorer = {"type": "python", "function": "mine.py:wrong", "details": ["fault.rude"]}
+    tasks = {"t": {"data": "data.jsonl", "scorers": [scorer]}, "z": {"data": "data.jsonl", "smoke": True}}
+    team.write(tasks=tasks, gate={"baseline": "prod", "lower_is_better": ["score", "fault.*"]})
+    metrics = {run.task: run.metrics for run in slmgate.run("bad").runs}
+    assert metrics == {"z": {"score": 0}, "t": {"score": 1, "fault.rude": 1}}
+    assert rules(slmgate.gate("bad")) == {"smoke"}

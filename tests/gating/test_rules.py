@@ -227,7 +227,7 @@ def test_precedence():
 
 def test_runs_are_ranked_against_the_best():
     best, second = runs_of(flips(160, 8, 1))
-    ranks = rank([second, best], Policy())
+    ranks = list(rank([second, best], Policy()))
     assert [(place.model, place.rank) for place in ranks] == [("old", 1), ("new", 2)]
     assert ranks[0].against_best is None and ranks[0].lo < ranks[0].score < ranks[0].hi
     assert round(ranks[1].against_best.lo, 4) == -0.0903

@@ -1,6 +1,5 @@
-"""Several models on the same tasks, each against the best."""
+"""Several models on one task, each against the best."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from math import isfinite
 
@@ -13,15 +12,8 @@ from slmgate.results.decision import Rank
 from slmgate.stats.intervals import wilson
 
 
-def rank(runs: list[Run], policy: Policy) -> list[Rank]:
-    """Each task's runs from best to worst. Equal scores share a rank, and a run with no score comes last."""
-    by_task = defaultdict(list)
-    for run in runs:
-        by_task[run.task].append(run)
-    return [place for rivals in by_task.values() for place in _ranked(rivals, policy)]
-
-
-def _ranked(runs: list[Run], policy: Policy) -> Iterator[Rank]:
+def rank(runs: list[Run], policy: Policy) -> Iterator[Rank]:
+    """One task's runs from best to worst. Equal scores share a rank, and a run with no score comes last."""
     scores = [np.array([o.scores[SCORE] for o in run.outcomes if SCORE in o.scores]) for run in runs]
     merits = [policy.sign(SCORE) * float(own.mean()) if len(own) else -np.inf for own in scores]
     best, *rest = sorted(range(len(runs)), key=lambda place: -merits[place])

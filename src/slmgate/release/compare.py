@@ -22,15 +22,16 @@ from slmgate.records import SCORE, Run
 from slmgate.release.preflight import (
     check_general_policy,
     check_task_policy,
-    for_task,
     unmeasured,
     whole_task,
     with_critical,
+    with_faults,
 )
 from slmgate.release.sides import check_comparable, main_metric, match_tasks, read_side, with_score
 from slmgate.results.decision import Decision, Reason
 from slmgate.results.judging import Calibration
 from slmgate.runs.runner import Runner
+from slmgate.runs.tasks import task_policy
 from slmgate.settings import Place, convert
 
 
@@ -98,9 +99,8 @@ class Comparison:
         judged = self._judged(old, new)
         main = main_metric(judged.baseline, judged.candidate, self.keys.score)
         lower = [*lower_is_better, *_metrics(old, new, lambda scorer: scorer.get("lower_is_better", ()))]
-        config = self.runner.config
-        policy = overridden(config.gate, spec.gate, config.place / "tasks" / new.task / "gate")
-        policy = for_task(policy, spec, [SCORE if metric == main else metric for metric in lower])
+        policy = task_policy(self.runner.config, new.task, spec)
+        policy = with_faults(policy, [SCORE if metric == main else metric for metric in lower])
         pair = Pair(
             with_score(judged.baseline, main),
             with_score(judged.candidate, main),

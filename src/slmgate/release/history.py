@@ -6,7 +6,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from slmgate.config.loading import overridden
 from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
 from slmgate.errors import UsageError
@@ -18,7 +17,7 @@ from slmgate.release.preflight import policy_of, whole_task
 from slmgate.results.history import Fall, History, Point
 from slmgate.runs.runner import Runner
 from slmgate.runs.scoring import Scoring
-from slmgate.runs.tasks import Task, prepare_tasks
+from slmgate.runs.tasks import Task, prepare_tasks, task_policy
 from slmgate.settings import Place, suggest
 
 
@@ -112,10 +111,9 @@ class _TaskRuns:
 
     def policy(self) -> Policy:
         """Only a function of the user's can say that less is better, and only the config can load it."""
-        config = self.runner.config
         if self.configured and not self.scorer and (self.rescore or "python" in self.kinds):
             return policy_of(self.runner, whole_task(self.runner, self.name))
-        return overridden(config.gate, self.spec.gate, config.place / "tasks" / self.name / "gate")
+        return task_policy(self.runner.config, self.name, self.spec)
 
     def runs(self) -> Iterator[Run]:
         stored = track((self.runner.store.load_run(run.id) for run in self.headers), self.name, len(self.headers))

@@ -6,7 +6,6 @@ from itertools import chain
 from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
-from slmgate.config.spec import TaskSpec
 from slmgate.errors import ConfigError
 from slmgate.gating.pairs import cluster_of
 from slmgate.gating.reach import Scope, Target, require, targets
@@ -21,14 +20,11 @@ from slmgate.settings import Place, convert, suggest
 
 def policy_of(runner: Runner, task: Task, critical: Sequence[str] = ()) -> Policy:
     """A task's policy, with the slices named on the command line and what its scorers say of their metrics."""
-    return with_critical(for_task(task.policy, task.spec, sorted(runner.scoring(task).lower_is_better)), critical)
+    return with_critical(with_faults(task.policy, sorted(runner.scoring(task).lower_is_better)), critical)
 
 
-def for_task(policy: Policy, spec: TaskSpec, lower_is_better: Sequence[str]) -> Policy:
-    """What `gate` says of the direction of the other tasks' scores does not hold for a smoke task."""
-    if spec.smoke:
-        policy = replace(policy, lower_is_better=tuple(spec.gate.get("lower_is_better", ())))
-    return replace(policy, lower_is_better=tuple(dict.fromkeys([*policy.lower_is_better, *lower_is_better])))
+def with_faults(policy: Policy, metrics: Sequence[str]) -> Policy:
+    return replace(policy, lower_is_better=tuple(dict.fromkeys([*policy.lower_is_better, *metrics])))
 
 
 def with_critical(policy: Policy, critical: Sequence[str]) -> Policy:

@@ -1,7 +1,7 @@
 """Runs models on tasks, and looks at stored runs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Unpack
@@ -9,6 +9,7 @@ from typing import Unpack
 from slmgate.config.loading import load_config
 from slmgate.errors import UsageError
 from slmgate.records import OVERALL, SCORE, Outcome, Run
+from slmgate.results.decision import Rank
 from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample, SliceScore
 from slmgate.runs.options import RunOptions
 from slmgate.runs.runner import Runner
@@ -27,13 +28,16 @@ def run(*models: str | Path, **options: Unpack[RunOptions]) -> RunReport:
         for model in opened:
             runs += [runner.run(model, task) for task in tasks]
             model.close()
-    summaries = [summarize(run) for run in runs]
-    if len(opened) == 1:
-        return RunReport(runs=summaries)
-    from slmgate.gating.ranking import rank
+        ranking = list(_ranking(runner, runs)) if len(opened) > 1 else []
+    return RunReport(runs=[summarize(run) for run in runs], ranking=ranking)
 
-    rivals = [([run for run in runs if run.task == task.name], task.policy) for task in tasks]
-    return RunReport(runs=summaries, ranking=[place for pair in rivals for place in rank(*pair)])
+
+def _ranking(runner: Runner, runs: list[Run]) -> Iterator[Rank]:
+    from slmgate.gating.ranking import rank
+    from slmgate.release.preflight import policy_of
+
+    for task in runner.tasks:
+        yield from rank([run for run in runs if run.task == task.name], policy_of(runner, task))
 
 
 def show(

@@ -109,10 +109,12 @@ class Scoring:
 
     def _worst(self, scorer: Scorer, example: Example, unanswered: Score) -> Score:
         """No answer earns nothing, which is 1 where a metric counts faults."""
-        faults = self.lower_is_better.union(self._task.policy.lower_is_better)
         names = self._names[scorer]
-        worst = {own: float(not faults.isdisjoint(names[own])) for own in (SCORE, *scorer.details(example))}
+        worst = {own: float(any(map(self._counts_faults, names[own]))) for own in (SCORE, *scorer.details(example))}
         return Score(worst.pop(SCORE), None, unanswered.reason, unanswered.failure, worst)
+
+    def _counts_faults(self, metric: str) -> bool:
+        return metric in self.lower_is_better or self._task.policy.sign(metric) < 0
 
     def _outcome(self, example: Example, repeats: list[Generation], results: list[list[Score | Unscored]]) -> Outcome:
         totals: dict[str, float] = {}

@@ -58,6 +58,12 @@ def prepare_tasks(config: Config, options: RunOptions) -> list[Task]:
     return sorted(tasks, key=lambda task: not task.spec.smoke)
 
 
+def task_policy(config: Config, name: str, spec: TaskSpec) -> Policy:
+    """What `gate` says of the direction of the other tasks' scores does not hold for a smoke task."""
+    general = replace(config.gate, lower_is_better=()) if spec.smoke else config.gate
+    return overridden(general, spec.gate, config.place / "tasks" / name / "gate")
+
+
 def _specs(config: Config, suite: SuiteSpec | None, options: RunOptions) -> list[tuple[str | None, TaskSpec]]:
     task, data = options.get("task"), options.get("data")
     if data is not None:
@@ -102,7 +108,7 @@ def _prepare(config: Config, name: str | None, spec: TaskSpec, split: Split, lim
         split=split,
         limit=limit,
         schema=_read_schema(place.path(spec.schema)) if spec.schema else None,
-        policy=overridden(config.gate, spec.gate, place / "gate"),
+        policy=task_policy(config, name, spec),
     )
 
 
