@@ -25,15 +25,15 @@ models:
 defaults:
   transformers: {{dtype: float32, concurrency: 2, chat_template: plain}}
 tasks:
-  capitals: {{data: capitals.csv, decoding: {{max_tokens: 4}}}}
+  capitals: {{data: capitals.csv, scorer: {{type: check, match: substr}}, decoding: {{max_tokens: 4}}}}
 """
 
 
 @pytest.fixture(scope="module")
 def config(small_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("capitals")
-    rows = [f"The capital of {country} is called,{city},substr" for country, city in CAPITALS.items()]
-    (folder / "capitals.csv").write_text("\n".join(["input,expected,check", *rows]))
+    rows = [f"The capital of {country} is called,{city}" for country, city in CAPITALS.items()]
+    (folder / "capitals.csv").write_text("\n".join(["input,expected", *rows]))
     variant(small_model, folder / "other", changes={"rms_norm_eps": 10.0})
     (folder / "slmgate.yaml").write_text(CONFIG.format(small=small_model))
     return folder / "slmgate.yaml"
