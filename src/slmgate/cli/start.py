@@ -21,7 +21,7 @@ _AFTER_DEMO = {
         "slmgate runs": "the stored runs; `slmgate show RUN` opens one",
     },
     True: {
-        "slmgate device small-q2 --reference small-f16": "agreement, speed and memory",
+        "slmgate device small-q4 --reference small-f16": "agreement, speed and memory",
         "slmgate sweep small": "the smallest build that passes",
     },
 }
@@ -30,7 +30,7 @@ _AFTER_DEMO = {
 @commands.command()
 def demo(
     folder: Annotated[Path, Argument(help="Where the demo's project goes.")] = Path("slmgate-demo"),
-    gguf: Annotated[bool, Option("--gguf", help="Build a 2-bit GGUF, and gate it against F16.")] = False,
+    gguf: Annotated[bool, Option("--gguf", help="Build a 4-bit GGUF, and gate it against F16.")] = False,
     json: Json = False,
 ) -> None:
     """See whether SmolLM2-135M can replace SmolLM2-360M on an extraction task."""

@@ -24,7 +24,7 @@ def init(folder: str | Path = ".") -> list[Path]:
 
 
 def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision:
-    """Gates SmolLM2-135M against the 360M model or, with `gguf`, its Q2_K build against its F16 one.
+    """Gates SmolLM2-135M against the 360M model or, with `gguf`, its Q4_K_M build against its F16 one.
 
     The folder is an ordinary project, and files that the user has edited stay as they are.
     """
@@ -38,8 +38,8 @@ def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision
     from slmgate.release.build import build
 
     full = build("small", quantization="F16", output=folder / "models/small.F16.gguf", config=config)
-    build(full.path, quantization="Q2_K", output=folder / "models/small.Q2_K.gguf", config=config)
-    return gate("small-q2", baseline="small-f16", suite="full", config=config)
+    build(full.path, quantization="Q4_K_M", output=folder / "models/small.Q4_K_M.gguf", config=config)
+    return gate("small-q4", baseline="small-f16", suite="full", config=config)
 
 
 def _project(models: str, tickets: int) -> dict[str, str]:
