@@ -25,7 +25,7 @@ models:
 defaults:
   transformers: {{dtype: float32, concurrency: 2, chat_template: plain}}
 tasks:
-  capitals: {{data: capitals.csv, scorer: {{type: check, match: substr}}, decoding: {{max_tokens: 4}}}}
+  capitals: {{data: capitals.csv, scorers: [{{type: check, match: substr}}], decoding: {{max_tokens: 4}}}}
 """
 
 
