@@ -107,6 +107,8 @@ def test_a_planted_slow_down_breaks_the_sustained_budget(lane, project):
         page.goto((project / "r.html").as_uri())
         assert page.locator("#resources polyline").first.is_visible()
         assert "noise floor" in page.inner_text("#agreement")
+        starts = "bars => bars.map(bar => bar.offsetLeft)"
+        assert set(page.locator(".latency .fill, #agreement .fill").evaluate_all(starts)) == {0}
 
 
 @pytest.mark.parametrize(
