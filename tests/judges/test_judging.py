@@ -85,7 +85,8 @@ def test_a_judge_gates_once_it_is_calibrated(configure, project, cli, mode, mean
     assert (calibrated["agreement"], calibrated["kappa"], calibrated["refusal"]) == (1, 1, None)
     blocked = slmgate.gate("new", "old")
     assert (blocked.decision, overall(blocked)) == ("block", pytest.approx(means))
-    assert "this judge may gate" in cli("gate", "alike", "--baseline", "old").stdout
+    assert "this judge may gate" in cli("gate", "alike", "--baseline", "old", "--html", "report.html").stdout
+    assert "It may gate." in (project / "report.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
