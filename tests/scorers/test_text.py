@@ -81,11 +81,17 @@ def test_check_can_look_for_expected():
     assert [score({"type": "check", "match": "word"}, "7", text) for text in ("It is 7", "37")] == [1, 0]
 
 
+@pytest.mark.parametrize(("kind", "value", "text", "right"), CHECKS)
+def test_a_check_that_only_names_its_type_looks_for_expected(kind, value, text, right):
+    assert score("check", example(value, check=kind), text) == right
+
+
 @pytest.mark.parametrize(
     ("check", "cause"),
     [
         (None, "no `check`"),
-        ("Paris", "not an object"),
+        ("Paris", "must be one of substr, all, word, regex, or an object"),
+        ("substr", "no `expected`"),
         ({"type": "substring", "value": "a"}, "Did you mean 'substr'"),
         ({"type": "substr", "value": ""}, "empty"),
         ({"type": "all", "value": []}, "empty"),

@@ -64,12 +64,15 @@ class Check(Scorer):
 
     def _check_of(self, example: Example) -> tuple[str, list[str]]:
         check = example.extra.get("check")
-        if check is None and self.settings.match:
-            check = {"type": self.settings.match, "value": expected_of(example)}
+        if check is None:
+            check = self.settings.match
+        if check in KINDS:
+            check = {"type": check, "value": expected_of(example)}
         if check is None:
             raise ValueError("it has no `check`. Add one, or set the scorer's `match` to look for `expected`")
         if not isinstance(check, dict) or not check.keys() >= {"type", "value"}:
-            raise ValueError(f"its `check` is {shown(check)}, not an object with `type` and `value`")
+            forms = f"one of {', '.join(KINDS)}, or an object with `type` and `value`"
+            raise ValueError(f"its `check` is {shown(check)}, but must be {forms}")
         kind, value = check["type"], check["value"]
         if kind not in KINDS:
             raise ValueError(f"its check has the unknown type {shown(kind)}. {suggest(str(kind), KINDS)}")
