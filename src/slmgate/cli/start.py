@@ -21,8 +21,8 @@ _AFTER_DEMO = {
         "slmgate runs": "the stored runs; `slmgate show RUN` opens one",
     },
     True: {
-        "slmgate device small-q4 --reference small-f16": "agreement, speed and memory",
-        "slmgate sweep small": "the smallest build that passes",
+        "slmgate device small-q4 --reference small-f16 --suite full": "agreement, speed and memory",
+        "slmgate sweep small --suite full": "the smallest build that passes",
     },
 }
 
