@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,6 +15,8 @@ import pytest
 from support.cluster import until
 from support.server import Server
 from support.stores import is_sound, stored_generations
+
+import slmgate
 
 RUNNER = Path(__file__).parents[1] / "support/scripted_runner.py"
 KILLS = 20
@@ -103,3 +106,20 @@ def test_on_real_weights(cli, echoes, gguf, project):
     stored = len(stored_generations(project / ".slmgate"))
     (run,) = cli(*arguments, "--json").json["runs"]
     assert (run["reused"], run["generated"], run["errors"]) == (stored, 40 - stored, 0)
+
+
+def test_ctrl_c_while_a_runners_time_limit_is_being_set_leaves_no_timer(configure, echoes, monkeypatch, project):
+    echoes(1)
+    (project / "greeting.json").write_text(json.dumps({"slmgate": 1}))
+    configure(models={"m": {"backend": "command", "source": f"{sys.executable} {RUNNER} 0", "timeout": 20}})
+    timers = []
+
+    def start_and_interrupt(timer):
+        timers.append(timer)
+        threading.Thread.start(timer)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Timer, "start", start_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        slmgate.run("m", data="data.jsonl")
+    assert [(timer.finished.is_set(), timer.daemon) for timer in timers] == [(True, True)]

@@ -188,8 +188,9 @@ class Command:
         assert stdin and stdout
         deadline = time.monotonic() + timeout
         alarm = threading.Timer(timeout, os.killpg, (child.process.pid, signal.SIGKILL))
-        alarm.start()
+        alarm.daemon = True  # Ctrl-C can come before `cancel`, and the exit must not wait for the alarm.
         try:
+            alarm.start()
             with suppress(BrokenPipeError):
                 stdin.write(sent)
                 stdin.flush()
