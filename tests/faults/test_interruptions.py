@@ -1,5 +1,6 @@
 """A killed run loses only what was in flight, and leaves no process behind."""
 
+import asyncio
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,7 @@ from support.server import Server
 from support.stores import is_sound, stored_generations
 
 import slmgate
+from slmgate.backends.served.client import Client
 
 RUNNER = Path(__file__).parents[1] / "support/scripted_runner.py"
 KILLS = 20
@@ -123,3 +126,21 @@ def test_ctrl_c_while_a_runners_time_limit_is_being_set_leaves_no_timer(configur
     with pytest.raises(KeyboardInterrupt):
         slmgate.run("m", data="data.jsonl")
     assert [(timer.finished.is_set(), timer.daemon) for timer in timers] == [(True, True)]
+
+
+@pytest.mark.parametrize("seconds_of_work_left", [None, 3600])
+def test_ctrl_c_leaves_a_servers_client_able_to_clean_up(seconds_of_work_left):
+    async def work():
+        asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+        if seconds_of_work_left:
+            await asyncio.sleep(seconds_of_work_left)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with closing(Client(timeout=5)) as client:
+            with pytest.raises(KeyboardInterrupt):
+                client.run(work())
+            assert client.run(asyncio.sleep(0.01, "cleaned up")) == "cleaned up"
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)

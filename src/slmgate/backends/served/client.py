@@ -1,10 +1,12 @@
 """One HTTP exchange at a time, with every way that it can go wrong turned into a `Failure`."""
 
 import asyncio
+import signal
+import threading
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, BinaryIO, TypeVar
 
@@ -44,7 +46,7 @@ class Client:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = asyncio.new_event_loop()
         self._session = self.run(self._open_session())
 
     async def _open_session(self) -> aiohttp.ClientSession:
@@ -55,15 +57,17 @@ class Client:
         )
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        if asyncio._get_running_loop() is None:
-            return self._runner.run(work)
-        # A notebook runs a loop of its own in this thread.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._runner.run, work).result()
+        task = self._loop.create_task(work)
+        with _ctrl_c_cancels(task):
+            if asyncio._get_running_loop() is None:
+                return self._loop.run_until_complete(task)
+            # A notebook runs a loop of its own in this thread.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self._loop.run_until_complete, task).result()
 
     def close(self) -> None:
         self.run(self._session.close())
-        self._runner.get_loop().close()
+        self._loop.close()
 
     async def fetch(self, endpoint: Endpoint, url: URL, kind: type[T], body: object = None) -> T:
         """Gets a JSON value, or posts `body` for one."""
@@ -114,6 +118,26 @@ class Client:
         except (aiohttp.ClientError, OSError) as error:
             # The error's own text may quote the URL or the headers.
             raise Failure(f"{endpoint} broke off its reply ({type(error).__name__})") from None
+
+
+@contextmanager
+def _ctrl_c_cancels(task: asyncio.Task[Any]) -> Iterator[None]:
+    """Ctrl-C is raised once the loop has stopped.
+
+    `asyncio.Runner` raises it inside the loop if the task has just ended, which breaks the loop for the clean-up.
+    """
+    is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not is_ours or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    cancellations = []
+    signal.signal(signal.SIGINT, lambda *_: cancellations.append(task.get_loop().call_soon_threadsafe(task.cancel)))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if cancellations:
+            raise KeyboardInterrupt from None
 
 
 def decode(body: bytes, kind: type[T], endpoint: Endpoint) -> T:
