@@ -48,7 +48,8 @@ def test_a_message_is_never_read_as_a_template():
 
 
 def test_a_template_that_prints_the_date_gives_the_same_prompt_every_day():
-    assert render_chat("{{ strftime_now('%d %b %Y') }}", ask("hi"), {}, {}) == "01 Jan 2025"
+    template = "{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}"
+    assert render_chat(template, ask("hi"), {}, {}) == "01 Jan 2025 hi"
 
 
 @pytest.mark.parametrize(
