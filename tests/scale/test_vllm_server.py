@@ -14,7 +14,7 @@ from support.asking import answers, ask
 from support.checkpoints import seemingly_installed, variant
 from support.cluster import until
 
-from slmgate.backends.child import Logged
+from slmgate.backends.child import ChildProcess
 from slmgate.backends.openai import OpenAI
 from slmgate.backends.served.settings import ServedSettings
 from slmgate.files.digests import weights_sha256
@@ -51,10 +51,10 @@ def served(folder, tmp_path_factory):
     flags = f"--host 127.0.0.1 --port {port} --max-model-len {CONTEXT} --dtype float32 --enforce-eager --max-num-seqs 4"
     command = [Path(sys.executable).with_name("vllm"), "serve", folder, *flags.split()]
     backend = OpenAI(ServedSettings(source=f"http://127.0.0.1:{port}/v1"), Place())
-    with closing(Logged("vllm", command, env=variables)) as child, closing(backend):
+    with closing(ChildProcess("vllm", command, env=variables)) as child, closing(backend):
 
         def answering():
-            assert child.process.poll() is None, child.last_words()
+            assert child.process.poll() is None, child.log_tail()
             with socket.socket() as probe:
                 return probe.connect_ex(("127.0.0.1", port)) == 0
 

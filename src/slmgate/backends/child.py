@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,31 +11,40 @@ from typing import Any
 
 from slmgate.errors import BackendError
 
+# Windows has no process groups to signal, so there psutil finds a child's own children.
+HAS_PROCESS_GROUPS = hasattr(os, "killpg")
+
 _GRACE_SECONDS = 5
 _TAIL_BYTES = 2**16
 # `read` returns when our end of the pipe closes, which the kernel does however we die.
-_WATCH = 'read _; kill -s KILL -- "-$1"'
+_WATCH_GROUP = 'read _; kill -s KILL -- "-$1"'
 _watchers: dict[int, subprocess.Popen[bytes]] = {}
 
 
 def start_child(command: Sequence[str | os.PathLike[str]], **options: Any) -> subprocess.Popen[Any]:
-    """Starts the command in a process group of its own, so that its own children end with it."""
-    process = subprocess.Popen(command, start_new_session=True, **options)
-    _watchers[process.pid] = subprocess.Popen(
-        ["/bin/sh", "-c", _WATCH, "slmgate-watch", str(process.pid)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
+    """Starts a command, with a watcher that kills it and its own children when this process ends.
+
+    Args:
+        command: The program and its arguments.
+        options: Further arguments for `subprocess.Popen`.
+    """
+    # Ctrl-C goes to us alone, and we then stop the children in order.
+    apart = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+    process = subprocess.Popen(command, **apart | options)
+    watch = (
+        ["/bin/sh", "-c", _WATCH_GROUP, "slmgate-watch"] if HAS_PROCESS_GROUPS else [sys.executable, "-Pm", __name__]
     )
+    streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    _watchers[process.pid] = subprocess.Popen([*watch, str(process.pid)], **apart | streams)
     return process
 
 
 def stop_child(process: subprocess.Popen[Any]) -> None:
+    """Asks a child of `start_child` to end, and kills it if it does not."""
     if (watcher := _watchers.pop(process.pid, None)) is None:
         return
-    with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-        os.killpg(process.pid, signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        end_tree(process, force=False)
         process.wait(_GRACE_SECONDS)
     watcher.communicate()
     process.wait()
@@ -43,8 +53,34 @@ def stop_child(process: subprocess.Popen[Any]) -> None:
             pipe.close()
 
 
-class Logged:
-    """A child whose messages go to a temporary file, and are told only when it fails."""
+def end_tree(process: subprocess.Popen[Any], *, force: bool = True) -> None:
+    """Ends a child of `start_child`, and the processes that it started.
+
+    Args:
+        process: The child.
+        force: False lets the processes clean up first, where the system can.
+    """
+    if HAS_PROCESS_GROUPS:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL if force else signal.SIGTERM)
+    elif process.poll() is None:
+        _kill_descendants(process.pid)
+
+
+def _kill_descendants(pid: int, *, when_input_closes: bool = False) -> None:
+    import psutil
+
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)  # Found before the wait, so that psutil notices if the id is used again.
+        if when_input_closes:
+            sys.stdin.read()
+        for process in [*root.children(recursive=True), root]:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+class ChildProcess:
+    """A child whose messages go to a temporary file, and are shown only if it fails."""
 
     def __init__(self, name: str, command: Sequence[str | os.PathLike[str]], **options: Any) -> None:
         self.name = name
@@ -52,12 +88,13 @@ class Logged:
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
         self.process = start_child(command, **streams | options)
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
+        """The last lines that the child printed, indented to follow an error message."""
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
         lines = self._log.read().decode(errors="replace").strip().splitlines()
         return "".join(f"\n  {line[:300]}" for line in lines[-4:])
 
-    def ended(self) -> BackendError:
+    def crash_error(self) -> BackendError:
         """The error for a child that has stopped answering."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_GRACE_SECONDS)
@@ -66,9 +103,18 @@ class Logged:
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         return BackendError(
             f"{self.name}: the runtime crashed ({cause}). Finished outputs are stored, and the same command "
-            f"goes on from there.{self.last_words()}"
+            f"goes on from there.{self.log_tail()}"
         )
 
     def close(self) -> None:
         stop_child(self.process)
         self._log.close()
+
+    last_words, ended = log_tail, crash_error
+
+
+Logged = ChildProcess
+
+
+if __name__ == "__main__":
+    _kill_descendants(int(sys.argv[1]), when_input_closes=True)

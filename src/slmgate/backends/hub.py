@@ -34,7 +34,10 @@ def locate(source: str, place: Place, revision: str | None = None) -> Path:
 def _download(repository: str, revision: str | None, patterns: Sequence[str], source: str) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if bundle := os.environ.get("REQUESTS_CA_BUNDLE"):  # The Hub's client reads only OpenSSL's variables.
+        os.environ.setdefault("SSL_CERT_DIR" if Path(bundle).is_dir() else "SSL_CERT_FILE", bundle)
     from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars  # type: ignore[attr-defined]
 
     is_file = source != repository
@@ -49,5 +52,10 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str], so
             snapshot_download(repository, revision=revision, allow_patterns=[*patterns], ignore_patterns=ignored)
         )
     except Exception as error:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise DataError(
+                f"{source} is a gated model. Accept its licence on its page of the Hugging Face Hub. Then log in "
+                "with `hf auth login`, or set HF_TOKEN to a token of the same account."
+            ) from None
         cause = str(error).strip().splitlines()[0]
         raise DataError(f"{source}: no such file or folder, and the Hub does not give it: {cause}") from None

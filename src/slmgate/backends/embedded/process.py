@@ -3,31 +3,49 @@
 import importlib
 import inspect
 import os
-import socket
+import pickle
+import subprocess
 import sys
 from collections.abc import Generator
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import IO, Any
 
-from slmgate.backends.child import Logged
+from slmgate.backends.child import ChildProcess
 from slmgate.errors import BackendError, SlmgateError
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
+class _Connection:
+    """Values over two pipes, which every system can give to a child."""
+
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+
+    @property
+    def closed(self) -> bool:
+        return self._outgoing.closed
+
+    def send(self, value: object) -> None:
+        if self.closed:
+            raise BrokenPipeError
+        self._outgoing.write(pickle.dumps(value))
+        self._outgoing.flush()
+
+    def recv(self) -> Any:
+        if self.closed:
+            raise EOFError
+        return pickle.load(self._incoming)
+
+
 class Worker:
     def __init__(self, label: str, factory: str, *arguments: object, env: dict[str, str] | None = None) -> None:
         """`factory` is `MODULE:FUNCTION`. The worker holds what that returns for the arguments."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._child = Logged(
-                label,
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=_QUIET | dict(os.environ) | (env or {}),
-            )
+        command = [sys.executable, "-P", "-m", __name__]
+        environment = _QUIET | dict(os.environ) | (env or {})
+        self._child = ChildProcess(label, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self.process = self._child.process
-        self._connection = Connection(ours.detach())
+        assert self.process.stdin and self.process.stdout
+        self._connection = _Connection(self.process.stdout, self.process.stdin)
         try:
             self.call(factory, *arguments)
         except BaseException:
@@ -47,8 +65,8 @@ class Worker:
             self._connection.send((method, arguments))
             while (reply := self._connection.recv())[0] == "item":
                 yield reply[1]
-        except (EOFError, OSError):
-            error = self._child.ended()
+        except (EOFError, OSError, pickle.UnpicklingError):
+            error = self._child.crash_error()
             self.close()
             raise error from None
         except BaseException:
@@ -58,14 +76,13 @@ class Worker:
             error = reply[1]
             if isinstance(error, SlmgateError):
                 raise error
-            raise BackendError(f"{self._child.name}: {error}{self._child.last_words()}")
+            raise BackendError(f"{self._child.name}: {error}{self._child.log_tail()}")
 
     def close(self) -> None:
         self._child.close()
-        self._connection.close()
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: _Connection) -> None:
     held, started = None, False
     while True:
         method, arguments = connection.recv()
@@ -84,5 +101,13 @@ def _serve(connection: Connection) -> None:
             connection.send(("error", error if known else f"{type(error).__name__}: {error}"))
 
 
+def _take_standard_streams() -> _Connection:
+    """Afterwards, what a library prints goes to the log, and it reads nothing."""
+    connection = _Connection(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return connection
+
+
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(_take_standard_streams())

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from slmgate.backends.child import Logged
+from slmgate.backends.child import ChildProcess
 from slmgate.backends.gguf_file import read_gguf
 from slmgate.backends.hub import locate
 from slmgate.backends.openai import OpenAI
@@ -43,7 +43,7 @@ class Launched(OpenAI, ABC):
         self._start_seconds = 0.0
 
     @abstractmethod
-    def start(self, program: Path, weights: Path, port: int, cleanup: ExitStack) -> Logged: ...
+    def start(self, program: Path, weights: Path, port: int, cleanup: ExitStack) -> ChildProcess: ...
 
     def prepare(self, client: Client, endpoint: Endpoint, weights: Path) -> None:
         """What a server needs once it listens, before it can be asked."""
@@ -64,9 +64,7 @@ class Launched(OpenAI, ABC):
             self.prepare(client, endpoint, weights)
             server = self.recognise_at(client, endpoint)
         except BackendError as error:
-            raise UsageError(
-                f"{self.place}: {self.only_kind} cannot serve {url}: {error}{child.last_words()}"
-            ) from None
+            raise UsageError(f"{self.place}: {self.only_kind} cannot serve {url}: {error}{child.log_tail()}") from None
         self._start_seconds = time.perf_counter() - started
         return server
 
@@ -103,7 +101,7 @@ def _free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _wait_for_port(child: Logged, port: int, timeout: float) -> None:
+def _wait_for_port(child: ChildProcess, port: int, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while child.process.poll() is None:
         with socket.socket() as probe:
