@@ -63,12 +63,20 @@ runs:
         PYTHON: ${{ steps.python.outputs.python-path }}
         EXTRAS: ${{ inputs.extras }}
       run: |
+        # On a self-hosted runner, this Python finds its libpython only through LD_LIBRARY_PATH.
+        libraries=$(dirname "$(dirname "$PYTHON")")/lib
+        export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
         "$PYTHON" -m venv "$RUNNER_TEMP/slmgate"
         "$RUNNER_TEMP/slmgate/bin/pip" install --quiet --constraint "$GITHUB_ACTION_PATH/constraints.txt" \
           "$GITHUB_ACTION_PATH${EXTRAS:+[$EXTRAS]}"
-        # Later steps get slmgate on their PATH, and keep their own python.
+        # Later steps get slmgate on their PATH, and keep their own python and libraries.
         mkdir -p "$RUNNER_TEMP/slmgate-bin"
-        ln -sf "$RUNNER_TEMP/slmgate/bin/slmgate" "$RUNNER_TEMP/slmgate-bin/slmgate"
+        cat > "$RUNNER_TEMP/slmgate-bin/slmgate" << END
+        #!/usr/bin/env bash
+        export LD_LIBRARY_PATH=$(printf %q "$libraries")\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}
+        exec $(printf %q "$RUNNER_TEMP/slmgate/bin/slmgate") "\$@"
+        END
+        chmod +x "$RUNNER_TEMP/slmgate-bin/slmgate"
         echo "$RUNNER_TEMP/slmgate-bin" >> "$GITHUB_PATH"
 
     - id: gate

@@ -60,4 +60,15 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}
-        run: gh pr comment "$NUMBER" --body-file slmgate-report/summary.md --edit-last --create-if-none
+        # All workflows comment as the same user, so a hidden first line marks the comment that is ours to update.
+        run: |
+          export MARK='<!-- slmgate: fast gate -->'
+          { echo "$MARK"; cat slmgate-report/summary.md; } > "$RUNNER_TEMP/comment.md"
+          issues=repos/$GITHUB_REPOSITORY/issues
+          ours='.[] | select(.user.login == "github-actions[bot]" and (.body | startswith(env.MARK))) | .id'
+          id=$(gh api --paginate "$issues/$NUMBER/comments" --jq "$ours" | tail -n 1)
+          if [[ -n $id ]]; then
+            gh api --silent --method PATCH "$issues/comments/$id" --field "body=@$RUNNER_TEMP/comment.md"
+          else
+            gh api --silent "$issues/$NUMBER/comments" --field "body=@$RUNNER_TEMP/comment.md"
+          fi

@@ -56,4 +56,15 @@ jobs:
       - name: Release the file that passed
         env:
           GH_TOKEN: ${{ github.token }}
-        run: gh release create "$GITHUB_REF_NAME" reports/device/model.gguf --notes-file reports/gate/summary.md
+        # A release's file must be under 2 GiB, so a larger model goes up in parts.
+        run: |
+          cd reports/device
+          sha256sum model.gguf > model.gguf.sha256
+          cp ../gate/summary.md notes.md
+          files=(model.gguf)
+          if (( $(stat -c %s model.gguf) >= 2 * 1024 ** 3 )); then
+            split --bytes 2000M --numeric-suffixes model.gguf model.gguf.part
+            files=(model.gguf.part*)
+            printf '\nJoin the parts with:\n\n    cat model.gguf.part* > model.gguf\n' >> notes.md
+          fi
+          gh release create "$GITHUB_REF_NAME" "${files[@]}" model.gguf.sha256 --notes-file notes.md

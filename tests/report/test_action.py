@@ -82,3 +82,52 @@ def test_the_example_workflows_pass_actionlint(project):
     # It does check the workflows against the action's inputs.
     (workflows / "fast.yml").write_text((workflows / "fast.yml").read_text().replace("suite:", "suit:"))
     assert 'input "suit" is not defined' in lint().stdout
+
+
+def program(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/bash\n{body}\n")
+    path.chmod(0o755)
+
+
+def bash(script, project, **env):
+    env |= {"PATH": f"{project / 'bin'}{os.pathsep}{os.environ['PATH']}", "RUNNER_TEMP": str(project)}
+    command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", script]
+    return subprocess.run(command, env=os.environ | env, check=True, capture_output=True, text=True).stdout
+
+
+def last_step(workflow):
+    jobs = yaml.safe_load((ROOT / "examples" / "workflows" / workflow).read_text(encoding="utf-8"))["jobs"]
+    return [*jobs.values()][-1]["steps"][-1]["run"]
+
+
+def test_slmgate_runs_where_python_needs_its_library_path(project):
+    python = project / "tool cache/x64/bin/python"
+    finds_library = f'[[ $LD_LIBRARY_PATH == "{project}/tool cache/x64/lib"* ]] || exit 127'
+    program(python, finds_library)
+    program(project / "slmgate/bin/pip", finds_library)
+    program(project / "slmgate/bin/slmgate", f'{finds_library}\necho "$1|$LD_LIBRARY_PATH"')
+    bash(STEPS["install"]["run"], project, PYTHON=str(python), GITHUB_PATH="path")
+    said = bash('"$(cat path)/slmgate" "a b"', project, LD_LIBRARY_PATH="/own")
+    assert said == f"a b|{project}/tool cache/x64/lib:/own\n"
+
+
+@pytest.mark.parametrize(
+    ("found", "call"), [("", "repos/o/r/issues/7/comments"), ("12", "PATCH repos/o/r/issues/comments/12")]
+)
+def test_the_comment_replaces_only_an_earlier_one_with_its_mark(project, found, call):
+    program(project / "bin/gh", f'if [[ $2 == --paginate ]]; then echo {found}; else echo "$@"; fi')
+    (project / "slmgate-report").mkdir()
+    (project / "slmgate-report/summary.md").write_text("PASS")
+    assert f" {call} --field" in bash(last_step("fast.yml"), project, GITHUB_REPOSITORY="o/r", NUMBER="7")
+    assert (project / "comment.md").read_text() == "<!-- slmgate: fast gate -->\nPASS"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the workflow uses GNU's programs")
+@pytest.mark.parametrize(("size", "uploaded"), [(2**31 - 1, "model.gguf"), (2**31, "model.gguf.part00")])
+def test_a_model_of_two_gibibytes_is_released_in_parts(project, size, uploaded):
+    program(project / "bin/gh", 'echo "$@"')
+    program(project / "bin/stat", f"echo {size}")
+    for file in ("reports/device/model.gguf", "reports/gate/summary.md"):
+        program(project / file, "")
+    assert f"create v1 {uploaded} model.gguf.sha256" in bash(last_step("release.yml"), project, GITHUB_REF_NAME="v1")
