@@ -1,6 +1,6 @@
 """What a scorer is. Built-in ones and a plugin's alike extend `Scorer`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -60,6 +60,15 @@ class Scorer:
 
     def score(self, example: Example, answer: Answer) -> Score | Unscored:
         raise NotImplementedError
+
+    def canonical(self, example: Example, answer: Answer) -> Hashable:
+        """What this scorer takes the answer to be. Answers with equal forms get the same scores, whatever the gold is.
+
+        Args:
+            example: The input that was answered. Its `expected` is never read, and may be None.
+            answer: The answer, without its reasoning.
+        """
+        return answer.text, msgspec.json.encode(answer.tool_calls or []).decode()
 
     def validate(self, example: Example) -> None:
         """Raises ValueError, saying why, for an example that cannot be graded. It runs before any inference."""

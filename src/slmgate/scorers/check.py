@@ -40,6 +40,12 @@ class Check(Scorer):
         if kind == "regex":
             _compiled(values[0])
 
+    def canonical(self, example: Example, answer: Answer) -> str:
+        check = example.extra.get("check") or self.settings.match
+        kind = check.get("type") if isinstance(check, dict) else check
+        # A pattern can turn case back on, and a check that is not known yet may be a pattern.
+        return composed(answer.text) if kind in (None, "regex") else folded(answer.text)
+
     def score(self, example: Example, answer: Answer) -> Score | Unscored:
         kind, values = self._check_of(example)
         if kind == "regex":

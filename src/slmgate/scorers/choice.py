@@ -66,9 +66,13 @@ class Choice(Scorer):
     def validate(self, example: Example) -> None:
         self._gold(example)
 
+    def canonical(self, example: Example, answer: Answer) -> str | None:
+        chosen = self._extract(answer.text)
+        return min(chosen) if len(chosen) == 1 else None
+
     def score(self, example: Example, answer: Answer) -> Score:
         gold = self._gold(example)
-        chosen = next(filter(None, map(self._chosen, turns(_undecorated(answer.text)))), None)
+        chosen = self._extract(answer.text)
         if not chosen:
             return Score(0.0, None, "the answer chooses no letter", "no choice")
         if len(chosen) > 1:
@@ -85,6 +89,9 @@ class Choice(Scorer):
         if gold not in self._choices:
             raise ValueError(f"`expected` is {shown(example.expected)}, not one of `choices` ({self.settings.choices})")
         return gold
+
+    def _extract(self, text: str) -> Letters:
+        return next(filter(None, map(self._chosen, turns(_undecorated(text)))), frozenset())
 
     def _chosen(self, text: str) -> Letters:
         stated = sorted([*self._stated(text), *self._endorsed(text)], key=lambda pair: pair[0].start)

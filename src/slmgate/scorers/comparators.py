@@ -25,16 +25,25 @@ class Comparator(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def validate(self, gold: Any) -> None:
         """Raises ValueError for a gold value that nothing could equal."""
 
+    def canonical(self, given: Any) -> Any:
+        """One JSON value for all that this comparator cannot tell from `given`, which is no object or list."""
+        if isinstance(given, float) and given.is_integer() and abs(given) < 2**53:
+            return int(given)
+        return self._form(given) if isinstance(given, str) else given
+
+    def _form(self, text: str) -> str:
+        return composed(text)
+
     def _same_text(self, gold: str, given: str) -> bool:
-        return composed(gold) == composed(given)
+        return self._form(gold) == self._form(given)
 
 
 class Normalized(Comparator, frozen=True):
-    def _same_text(self, gold: str, given: str) -> bool:
-        return normalized(gold) == normalized(given)
+    def _form(self, text: str) -> str:
+        return normalized(text)
 
 
-class Fuzzy(Comparator, frozen=True, kw_only=True):
+class Fuzzy(Normalized, frozen=True, kw_only=True):
     threshold: Annotated[float, Meta(gt=0, le=1)] = 0.9
 
     def _same_text(self, gold: str, given: str) -> bool:
@@ -63,6 +72,10 @@ class Numeric(Localized, frozen=True, kw_only=True):
             return False
         return within(number, right, self.tolerance, self.relative_tolerance)
 
+    def canonical(self, given: Any) -> Any:
+        number = amount(given, decimal_point(self.locale))
+        return super().canonical(given) if number is None else {"number": str(number)}
+
     def validate(self, gold: Any) -> None:
         if amount(gold, decimal_point(self.locale)) is None:
             raise ValueError(f"{shown(gold)} is no number")
@@ -71,6 +84,11 @@ class Numeric(Localized, frozen=True, kw_only=True):
 class Date(Localized, frozen=True):
     def _same_text(self, gold: str, given: str) -> bool:
         return readings(gold, self.locale) == readings(given, self.locale)
+
+    def canonical(self, given: Any) -> Any:
+        if not isinstance(given, str):
+            return super().canonical(given)
+        return {"days": sorted(map(str, readings(given, self.locale)))}
 
     def validate(self, gold: Any) -> None:
         days = readings(gold, self.locale) if isinstance(gold, str) else set()

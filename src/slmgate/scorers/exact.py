@@ -17,15 +17,20 @@ class Exact(Scorer):
     def validate(self, example: Example) -> None:
         expected_texts(example)
 
+    def canonical(self, example: Example, answer: Answer) -> str:
+        return self._form(answer.text)
+
     def score(self, example: Example, answer: Answer) -> Score:
-        form = normalized if self.settings.normalize else composed
-        given = form(answer.text)
+        given = self._form(answer.text)
         golds = expected_texts(example)
         for gold in golds:
-            if form(gold) == given:
+            if self._form(gold) == given:
                 return Score(1.0, gold)
         if not given:
             return Score(0.0, None, "the answer is empty", "no answer")
         near = normalized(given) in map(normalized, golds)
         reason = f"expected {' or '.join(map(shown, golds))}, got {shown(answer.text)}"
         return Score(0.0, answer.text, reason, "case or punctuation" if near else "wrong answer")
+
+    def _form(self, text: str) -> str:
+        return normalized(text) if self.settings.normalize else composed(text)

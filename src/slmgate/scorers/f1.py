@@ -18,6 +18,9 @@ class TokenF1(Scorer):
     def validate(self, example: Example) -> None:
         expected_texts(example)
 
+    def canonical(self, example: Example, answer: Answer) -> str:
+        return " ".join(sorted(_tokens(answer.text).elements()))
+
     def score(self, example: Example, answer: Answer) -> Score:
         given = _tokens(answer.text)
         value, gold = max((_f1(given, _tokens(gold)), gold) for gold in expected_texts(example))

@@ -37,6 +37,9 @@ class Fields(Validity):
     def details(self, example: Example) -> Iterable[str]:
         return [*super().details(example), *(f"field.{path}" for path in self._paths(_gold(example)))]
 
+    def _canonical_value(self, value: Any) -> str:
+        return self._matcher.canonical(value)
+
     def _graded(self, example: Example, validity: Score) -> Score:
         gold = _gold(example)
         faults = list(self._matcher.faults(gold, validity.extracted))

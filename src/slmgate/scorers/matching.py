@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from slmgate.errors import ConfigError
 from slmgate.scorers.comparators import Comparator, ComparatorSpec, Ignore, Unordered, load_comparator
 from slmgate.scorers.text import shown
@@ -122,6 +124,24 @@ class Matcher:
             except ValueError as error:
                 raise ValueError(f"in {path or '`expected`'}, {error}") from None
 
+    def canonical(self, given: Any, path: str = "", inherited: Comparator | None = None) -> str:
+        """One text for all the values that have the same faults as `given` against every gold."""
+        comparator = self._comparators.get(path, inherited or self._root)
+        if isinstance(given, dict):
+            paths = {key: joined(path, key) for key in sorted(given)}
+            members = (
+                f"{_json(key)}: {self.canonical(given[key], inner, comparator)}"
+                for key, inner in paths.items()
+                if not self.ignores(inner)
+            )
+            return "{" + ", ".join(members) + "}"
+        if isinstance(given, list):
+            items = [self.canonical(item, path, comparator) for item in given]
+            return "[" + ", ".join(sorted(items) if self._is_unordered(path) else items) + "]"
+        form = comparator.canonical(given)
+        # A number or a date that was read is no object of the answer.
+        return f"<{_json(form)[1:-1]}>" if isinstance(form, dict) else _json(form)
+
     def matches(self, gold: Any, given: Any, path: str = "", inherited: Comparator | None = None) -> bool:
         return next(self.faults(gold, given, path, inherited), None) is None
 
@@ -142,6 +162,9 @@ class Matcher:
         if not right:
             yield Fault("null" if given is None else "wrong", path, gold, given)
 
+    def _is_unordered(self, path: str) -> bool:
+        return path in self._unordered or "" in self._unordered
+
     def _object_faults(
         self, gold: dict[str, Any], given: dict[str, Any], path: str, comparator: Comparator
     ) -> Iterator[Fault]:
@@ -158,12 +181,16 @@ class Matcher:
         def fits(one: Any, item: Any) -> bool:
             return self.matches(one, item, path, comparator)
 
-        unordered = path in self._unordered or "" in self._unordered
+        unordered = self._is_unordered(path)
         if not unordered and len(gold) == len(given):
             for one, item in zip(gold, given, strict=True):
                 yield from self.faults(one, item, path, comparator)
         elif not (pair_off if unordered else _in_order)(gold, given, fits):
             yield Fault("wrong", path, gold, given)
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def _in_order(golds: Sequence[Any], givens: Sequence[Any], fits: Callable[[Any, Any], bool]) -> bool:

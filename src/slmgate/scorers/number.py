@@ -1,7 +1,7 @@
 """The number that an answer settles on, compared as a value."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from fractions import Fraction
 from typing import Literal, NamedTuple
 
@@ -77,6 +77,13 @@ class Number(Scorer):
 
     def validate(self, example: Example) -> None:
         self._gold(example)
+
+    def canonical(self, example: Example, answer: Answer) -> Hashable:
+        found = self._extract(respelled(answer.text))
+        if found is None or (value := found.numeral.value) is None:
+            return None
+        magnitude = found.numeral.magnitude
+        return (value, magnitude) if magnitude and magnitude in input_text(example) else value
 
     def score(self, example: Example, answer: Answer) -> Score:
         gold = self._gold(example)

@@ -1,7 +1,7 @@
 """Tool calls: the right tools, with arguments that are valid and right."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from slmgate.scorers.comparators import ComparatorSpec
 from slmgate.scorers.execution import Execution, Executor, Failed
 from slmgate.scorers.json_text import NoJsonError, parse_json
 from slmgate.scorers.matching import Matcher, first_choice, pair_off
-from slmgate.scorers.text import shown
+from slmgate.scorers.text import as_text, shown
 from slmgate.scorers.validity import Schema
 
 NAME, VALID, VALUES, RESULT = "tool.name", "tool.valid", "tool.values", "tool.result"
@@ -54,6 +54,18 @@ class ToolCalls(Scorer):
             if call.name not in tools:
                 raise ValueError(f"it expects a call of {call.name!r}, which is not among its `tools`")
             self._matcher.validate(call.arguments)
+
+    def canonical(self, example: Example, answer: Answer) -> Hashable:
+        if not answer.text and not answer.tool_calls:
+            return None
+        tools = _tools(example)
+        try:
+            calls = read_calls(answer, tools)
+        except MalformedCallError:
+            return None
+        # A function may tell apart what a comparator does not, even the order of keys.
+        form = as_text if self._executor else self._matcher.canonical
+        return tuple(sorted((name, form(arguments)) for name, arguments in calls)), not _invalid(calls, tools)
 
     def score(self, example: Example, answer: Answer) -> Score | Unscored:
         tools, gold = _tools(example), _gold(example)

@@ -1,12 +1,12 @@
 """Whether an answer is JSON that the user's own program would take."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from slmgate.errors import ConfigError
 from slmgate.records import Example, Score, digest
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings
-from slmgate.scorers.json_text import NoJsonError, find_json
+from slmgate.scorers.json_text import Found, NoJsonError, find_json
 
 JSON_VALID = "json_valid"
 SCHEMA_VALID = "schema_valid"
@@ -56,11 +56,25 @@ class Validity(Scorer):
         schema = self._schema and digest(self.context.schema)
         return {**super().manifest(), "schema_sha256": schema, "allow_wrapping": self.context.allow_wrapping}
 
+    def canonical(self, example: Example, answer: Answer) -> Hashable:
+        try:
+            found = find_json(answer.text)
+        except NoJsonError:
+            return None
+        return self._canonical_value(found.value), self._validity(found).failure
+
     def score(self, example: Example, answer: Answer) -> Score:
         try:
             found = find_json(answer.text)
         except NoJsonError as error:
             return Score(0.0, None, str(error), error.failure, dict.fromkeys(self.details(example), 0.0))
+        return self._graded(example, self._validity(found))
+
+    def _canonical_value(self, value: Any) -> Hashable:
+        """What `_graded` takes from the JSON."""
+        return None
+
+    def _validity(self, found: Found) -> Score:
         details = dict.fromkeys(self._validities, 1.0)
         reason = failure = None
         if not found.bare and not (self.context.allow_wrapping and found.alone):
@@ -69,7 +83,7 @@ class Validity(Scorer):
         elif self._schema and (fault := self._schema.fault(found.value)):
             details[SCHEMA_VALID] = 0.0
             reason, failure = f"against the schema, {fault}", "schema violation"
-        return self._graded(example, Score(float(not failure), found.value, reason, failure, details))
+        return Score(float(not failure), found.value, reason, failure, details)
 
     def _graded(self, example: Example, validity: Score) -> Score:
         """The score of an answer whose JSON could be read."""
