@@ -3,7 +3,6 @@
 import bz2
 import datetime
 import gzip
-import importlib
 import json
 import lzma
 import subprocess
@@ -20,9 +19,7 @@ from slmgate.errors import DataError, UsageError
 from slmgate.files import json_rows, text, workbook_rows
 from slmgate.files.rows import Reading, read_rows
 from slmgate.files.tables import write_table
-from slmgate.files.text import read_text
-
-zstd = importlib.import_module(text.UNPACKERS[".zst"])
+from slmgate.files.text import read_text, zstd
 
 ROWS = [
     {"id": "00123", "input": "Größe ändern, s’il vous plaît: 5 €", "expected": 12, "category": "de"},
@@ -66,6 +63,7 @@ SAVED = {
     "array.jsonl": json.dumps(ROWS).encode(),
     "wrapped.json": json.dumps({"name": "x", "data": ROWS}, indent=2).encode(),
     "wrapped-on-one-line.json": json.dumps({"data": ROWS}).encode(),
+    "wrapped-after-a-key.json": json.dumps({"canary": ["x"], "examples": ROWS}).encode(),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "packed.jsonl.bz2": bz2.compress(LINES.encode()),
     "packed.jsonl.xz": lzma.compress(LINES.encode()),
@@ -232,7 +230,7 @@ def test_what_unpacks_beyond_the_bound_is_refused(project, monkeypatch):
 def test_json_lines_load_with_no_heavy_import(project, clean_hash):
     code = "from slmgate.data.loading import *; load_dataset('clean.jsonl', Path()); import sys; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"numpy", "charset_normalizer", "clevercsv", "pyarrow", "python_calamine", "regex"} & set(loaded)
+    assert not {"numpy", "chardet", "clevercsv", "pyarrow", "python_calamine", "regex"} & set(loaded)
 
 
 def test_a_written_csv_holds_no_formula(project):

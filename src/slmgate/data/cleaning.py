@@ -1,6 +1,5 @@
 """Writes a training file again without the rows that hold evaluation examples."""
 
-import importlib
 import json
 from collections.abc import Iterator
 from itertools import chain, pairwise
@@ -11,7 +10,7 @@ from slmgate.data.overlap import CHUNK_BYTES
 from slmgate.data.training import kind_of, line_blocks, rows_of
 from slmgate.errors import UsageError
 from slmgate.files.parquet_rows import pyarrow_module
-from slmgate.files.text import UNPACKERS, format_of, text_lines
+from slmgate.files.text import format_of, opener_of, text_lines
 from slmgate.files.writing import replacing
 
 
@@ -20,6 +19,8 @@ def check_cleanable(source: Path, target: Path) -> None:
         raise UsageError(f"{target} is the training file itself. Give the cleaned file another name.")
     if kind_of(source) == "workbook_rows":
         raise UsageError(f"{source}: a workbook can be checked but not cleaned. Save it as CSV first.")
+    if kind_of(source) in ("arrow_rows", "conll_rows"):
+        raise UsageError(f"{source}: this format can be checked but not cleaned. Save it as Parquet or JSON Lines.")
     if format_of(target) != format_of(source):
         raise UsageError(f"{target}: a cleaned file keeps its format, so its name must end in {format_of(source)!r}.")
 
@@ -27,8 +28,7 @@ def check_cleanable(source: Path, target: Path) -> None:
 def write_cleaned(source: Path, target: Path, dropped: set[int]) -> None:
     """`dropped` counts rows from 0, as the search does. The rest stay as they are, in UTF-8."""
     kind = kind_of(source)
-    packer: Any = importlib.import_module(UNPACKERS.get(target.suffix.lower(), "io"))
-    with replacing(target) as draft, packer.open(draft, "wb") as file:
+    with replacing(target) as draft, opener_of(target)(draft, "wb") as file:
         if kind == "parquet_rows":
             _write_parquet(source, file, dropped)
             return

@@ -11,12 +11,12 @@ from typing import Any, Literal
 from slmgate.data.words import FIELD_SEPARATOR
 from slmgate.errors import DataError
 from slmgate.files import delimited_rows, json_rows
-from slmgate.files.rows import READERS, Reading, check_file, read_rows, row_error
+from slmgate.files.rows import READERS, Format, Reading, check_file, read_rows, row_error
 from slmgate.files.text import HEAD_BYTES, encoding_of, format_of, open_bytes
 from slmgate.limits import MAX_LINE_BYTES
 from slmgate.progress import log
 
-Kind = Literal["text", "json_lines", "json_rows", "delimited_rows", "workbook_rows", "parquet_rows"]
+Kind = Literal["text", "json_lines"] | Format
 
 STREAMED = Reading(bounded=False)
 _LOOK_AHEAD_BYTES = 2**14
@@ -62,11 +62,11 @@ def training_files(paths: Iterable[Path]) -> list[Path]:
 
 
 def kind_of(path: Path) -> Kind:
-    kind: Any = "text" if format_of(path) == ".txt" else READERS.get(format_of(path), "text")
+    kind: Kind = "text" if format_of(path) == ".txt" else READERS.get(format_of(path), "text")
     if kind == "json_rows":
-        with open_bytes(path) as stream:
+        with open_bytes(path, bounded=False) as stream:
             return "json_rows" if json_rows.is_document(stream.peek(HEAD_BYTES)) else "json_lines"
-    return kind  # type: ignore[no-any-return]
+    return kind
 
 
 def chunks(path: Path, size: int) -> Iterator[Chunk]:

@@ -10,6 +10,8 @@ from slmgate.files.rows import SourceRow, column_name, row_error
 
 Line = tuple[int, list[str]]
 
+NO_HEADER_HINT = "If the table has no header, name its columns with `slmgate data add --header A,B,C`."
+
 _TOP_ROWS = 50
 _USUAL_NAMES = frozenset({"id", "input", "expected"})
 _COMMENT = re.compile(r"#+ .*|#.*:.*")
@@ -52,7 +54,7 @@ def _names(path: Path, number: int, cells: list[str]) -> list[str]:
     seen: set[str] = set()
     for name in filter(None, names):
         if name in seen:
-            raise row_error(path, number, f"two columns are named {name!r}. Rename one, or add the missing header.")
+            raise row_error(path, number, f"two columns are named {name!r}. Rename one. {NO_HEADER_HINT}")
         seen.add(name)
     return names
 

@@ -3,23 +3,25 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from slmgate.files.rows import Reading, SourceRow, row_error
+from slmgate.files.rows import Reading, SourceRow, column_name, row_error
 from slmgate.files.text import HEAD_BYTES, decoded_lines, format_of, open_bytes
 from slmgate.limits import MAX_LINE_BYTES, MAX_NESTING, MAX_UNPACKED_BYTES
 
 _TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep."
 _LISTS = ("data", "examples")
+_KEYS_OF_A_ROW = frozenset({"input", "messages", "conversations", "prompt", "question", "text"})
 _OPENS_DOCUMENT = re.compile(
     rf"""\s*+(
         \[(?![^\n]*\]\s*\n\[)  # an array, unless each line is one
         | \{{[ ]*[\r\n]  # an indented object
-        | \{{[ ]*"({"|".join(_LISTS)})"[ ]*:[ ]*\[(?![^\n]*\}}\s*\n\{{)  # a wrapped array, unless each line is one
+        | \{{[ ]*("version":[^,]+,[ ]*)?"({"|".join(_LISTS)})"[ ]*:[ ]*\[  # a wrapped array,
+            (?![^\n]*\}}\s*\n\{{)  # unless each line is one
     )""",
     re.VERBOSE,
 )
@@ -35,9 +37,14 @@ def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
         if is_document(head):
             yield from _document_rows(path, "".join(decoded_lines(path, stream, encoding, MAX_UNPACKED_BYTES)))
             return
-        for number, line in enumerate(decoded_lines(path, stream, encoding, MAX_LINE_BYTES), 1):
-            if line and not line.isspace():
-                yield _row(path, number, line)
+        numbered = enumerate(decoded_lines(path, stream, encoding, MAX_LINE_BYTES), 1)
+        lines = ((number, line) for number, line in numbered if line and not line.isspace())
+        top = list(islice(lines, 2))
+        if len(top) == 1 and _KEYS_OF_A_ROW.isdisjoint(map(column_name, _row(path, *top[0]).values)):
+            yield from _document_rows(path, "\n" * (top[0][0] - 1) + top[0][1])  # it may wrap the rows
+            return
+        for number, line in chain(top, lines):
+            yield _row(path, number, line)
 
 
 def is_document(head: bytes) -> bool:

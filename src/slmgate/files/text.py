@@ -1,11 +1,13 @@
 """Opens a user's file, packed or not, and turns its bytes into text."""
 
-import importlib
+import bz2
+import codecs
+import gzip
 import io
-import math
+import lzma
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,17 @@ from slmgate.errors import DataError, UsageError
 from slmgate.limits import MAX_LINE_BYTES, MAX_UNPACKED_BYTES
 from slmgate.progress import log
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+Opener = Callable[[Path, str], Any]
+
 HEAD_BYTES = 4 * 2**20
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-UNPACKERS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD}
-# What Windows and spreadsheets save. Among all encodings, a few accented letters fit too many.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb18030", "cp932", "cp949"]
+UNPACKERS: dict[str, Opener] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
+_SMALL_BYTES = 48 * 2**20
+_SMALL_LINES = 50_000
 
 
 def format_of(path: Path) -> str:
@@ -30,33 +38,57 @@ def too_large(path: Path) -> DataError:
     return DataError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Take a sample of it.")
 
 
-class _Bounded(io.RawIOBase):
-    """Stops a small archive that unpacks without end."""
+def opener_of(path: Path) -> Opener:
+    """The function that opens this file, and packs or unpacks it as its suffix says."""
+    return UNPACKERS.get(path.suffix.lower(), open)
 
-    def __init__(self, stream: Any, path: Path) -> None:
-        self.stream, self.path, self.left = stream, path, MAX_UNPACKED_BYTES
+
+class _Bounded(io.RawIOBase):
+    """Stops a small archive that unpacks without end.
+
+    Parsing is far slower than unpacking, and keeps what it reads. So a file that turns out
+    not to be small is measured to its end before any more of it is parsed.
+    """
+
+    def __init__(self, stream: Any, path: Path, opener: Opener) -> None:
+        self.stream, self.path, self.opener = stream, path, opener
+        self.size = self.lines = 0
+        self.measured = False
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         size: int = self.stream.readinto(buffer)
-        self.left -= size
-        if self.left < 0:
-            raise too_large(self.path)
+        if not self.measured:
+            self.size += size
+            self.lines += bytes(buffer[:size]).count(b"\n")
+            if self.size > min(_SMALL_BYTES, MAX_UNPACKED_BYTES) or self.lines > _SMALL_LINES:
+                self._measure()
         return size
+
+    def _measure(self) -> None:
+        with self.opener(self.path, "rb") as stream:
+            while stream.read(2**18):
+                if stream.tell() > MAX_UNPACKED_BYTES:
+                    raise too_large(self.path)
+        self.measured = True
+
+
+def bounded_reader(stream: Any, path: Path, opener: Opener) -> io.BufferedReader:
+    """The stream that `opener` gave for `path`, which raises if it unpacks past the limit."""
+    return io.BufferedReader(_Bounded(stream, path, opener), HEAD_BYTES)
 
 
 @contextmanager
 def open_bytes(path: Path, bounded: bool = True) -> Iterator[io.BufferedReader]:
     """The unpacked bytes. Only a reader that keeps nothing in memory may go without the bound."""
-    unpacker = UNPACKERS.get(path.suffix.lower())
-    module: Any = importlib.import_module(unpacker or "io")
-    damaged = [getattr(module, name) for name in ("LZMAError", "ZstdError") if hasattr(module, name)]
+    opener = opener_of(path)
     try:
-        with module.open(path, "rb") as stream:
-            yield io.BufferedReader(_Bounded(stream, path) if unpacker and bounded else stream, HEAD_BYTES)
-    except (OSError, EOFError, zlib.error, *damaged) as error:
+        with opener(path, "rb") as stream:
+            bounded = bounded and path.suffix.lower() in UNPACKERS
+            yield bounded_reader(stream, path, opener) if bounded else io.BufferedReader(stream, HEAD_BYTES)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
@@ -69,25 +101,22 @@ def known_encoding(name: str) -> str:
 
 
 def encoding_of(path: Path, head: bytes) -> str:
-    """The encoding of a file, from up to `HEAD_BYTES` of its start. Valid UTF-8 is never taken for another."""
-    from charset_normalizer import from_bytes
+    """The encoding of a file, from its first bytes. Only a file that is not UTF-8 is guessed at."""
+    try:
+        codecs.utf_8_decode(head, "strict", len(head) < HEAD_BYTES)
+    except UnicodeDecodeError as error:
+        head = head[head.rfind(b"\n", 0, error.start) + 1 :]
+    else:
+        return "utf-8"
+    import chardet
 
-    if len(head) >= HEAD_BYTES:  # end on a whole character, in any of the encodings
-        head = head[: next((end for end in range(HEAD_BYTES, 0, -4) if head[end - 1] < 128), 0)]
-    matches = from_bytes(head, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    if not matches:
+    encoding = chardet.detect(head)["encoding"]
+    if not encoding:
         raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    match = max(matches, key=_preference)
-    encoding = "cp1252" if _preference(match) == (False, True) else match.encoding
-    if not encoding.startswith("utf"):
-        sample = next((word[:40] for word in str(match).split() if not word.isascii()), "")
+    if not encoding.lower().startswith("utf"):
+        sample = next((word[:40] for word in head.decode(encoding, "ignore").split() if not word.isascii()), "")
         log.warning("%s was read as %s. If %r looks wrong, save the file as UTF-8.", path, encoding, sample)
     return encoding
-
-
-def _preference(match: Any) -> tuple[bool, bool]:
-    """A few accented letters are also valid Chinese or Japanese, so a tie goes to the likelier encoding."""
-    return "utf_8" in match.could_be_from_charset, "cp1252" in match.could_be_from_charset and match.chaos < 0.1
 
 
 def text_lines(path: Path, encoding: str | None = None, bounded: bool = True) -> Iterator[str]:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from slmgate.data.examples import slice_names
 from slmgate.errors import DataError
-from slmgate.files.rows import column_name, row_error
+from slmgate.files.rows import lookup, row_error
 from slmgate.gating.wording import count, some
 from slmgate.records import Outcome, Run
 from slmgate.results.decision import Reason
@@ -72,16 +72,6 @@ class LogBuilder:
         message = f"{path} has {count(len(self._repeated), 'exact repeat')}, counted once: {some(self._repeated)}."
         note = Reason(level="note", rule="repeated-id", message=message, examples=tuple(self._repeated))
         return Log([run], [note] if self._repeated else [])
-
-
-def lookup(values: dict[str, Any], key: str) -> Any:
-    """The value under a key such as `metadata.subject`, or None. A table's columns match in any spelling."""
-    if key in values:
-        return values[key]
-    if (column := column_name(key)) in values:
-        return values[column]
-    head, dot, rest = key.partition(".")
-    return lookup(inner, rest) if dot and isinstance(inner := values.get(head), dict) else None
 
 
 def keyed_slices(values: dict[str, Any], keys: Keys) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from slmgate.data.examples import label, slice_names, spelled
 from slmgate.files.exports import restored
-from slmgate.files.rows import SourceRow, row_error
+from slmgate.files.rows import SourceRow, lookup, row_error
 from slmgate.interop.logs import (
     NO_SCORE,
     UNNAMED_TASK,
@@ -17,7 +17,6 @@ from slmgate.interop.logs import (
     as_score,
     keyed_cluster,
     keyed_slices,
-    lookup,
 )
 from slmgate.records import SCORE, Example, Generation, Outcome
 from slmgate.settings import suggest

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from slmgate.data.hashing import content
 from slmgate.errors import DataError
 from slmgate.files.rows import check_file
-from slmgate.files.text import too_large
+from slmgate.files.text import bounded_reader
 from slmgate.files.writing import replacing
 from slmgate.limits import MAX_LINE_BYTES, MAX_OUTPUT_BYTES, MAX_UNPACKED_BYTES
 from slmgate.progress import log
@@ -90,13 +90,11 @@ def _read(path: Path) -> list[Run]:
 
 
 def _lines(path: Path) -> Generator[bytes, None, None]:
-    left = MAX_UNPACKED_BYTES
-    with gzip.open(path) as file:
+    with gzip.open(path) as packed:
+        file = bounded_reader(packed, path, gzip.open)
         while line := file.readline(_LONGEST_LINE + 1):
             if len(line) > _LONGEST_LINE:
                 raise ValueError(f"a line is longer than {_LONGEST_LINE:,} bytes")
-            if (left := left - len(line)) < 0:
-                raise too_large(path)
             yield line
 
 
