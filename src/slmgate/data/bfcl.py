@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from slmgate.data.tools import JSON_TYPES
 from slmgate.errors import DataError
 from slmgate.files.rows import SourceRow, read_rows, row_error
 
 ANSWERS = "possible_answer"
 
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
-_JSON_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 
 
 def is_bfcl(values: dict[str, Any]) -> bool:
@@ -61,7 +61,7 @@ def _schema(written: dict[str, Any]) -> dict[str, Any]:
     schema = {key: value for key, value in written.items() if key not in ("type", "optional")}
     if (kind := written.get("type", "any")) != "any":
         schema = {"type": _TYPES.get(kind, kind), **schema}
-        if schema["type"] not in _JSON_TYPES:
+        if schema["type"] not in JSON_TYPES:
             raise ValueError(kind)
     if "properties" in schema:
         schema["properties"] = {key: _schema(value) for key, value in schema["properties"].items()}

@@ -10,31 +10,21 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from slmgate.data.chat import answer_of, read_messages
-from slmgate.files.json_rows import too_deep
+from slmgate.data.chat import answer_of, gold_of, is_turns, read_messages
+from slmgate.data.columns import CHAT_KEYS, USUAL, from_cell, from_json, keys_by_name
+from slmgate.data.columns import EXPECTED_KEYS as EXPECTED_KEYS
+from slmgate.data.columns import INPUT_KEYS as INPUT_KEYS
+from slmgate.data.columns import Columns as Columns
+from slmgate.files.grid import NO_HEADER_HINT
 from slmgate.files.rows import SourceRow, column_name, row_error
 from slmgate.records import OVERALL, Example, Message, digest
 from slmgate.settings import suggest
 
-INPUT_KEYS = ("input", "messages", "conversations", "prompt", "question", "text")
-EXPECTED_KEYS = ("expected", "gold", "answer")
 SLICE_SEPARATOR = re.compile(r"[,;|\n]")
 _OWN_KEYS = ("id", "input", "expected", "slices", "source", "label_version", "heldout")
 _JSON_KEYS = ("tools", "check", "choices")
 _SHEET_ERROR = re.compile(r"#(N/A|REF!|NAME\?|VALUE!|DIV/0!|NUM!|NULL!|SPILL!)")
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+")
-
-
-class Columns(Struct, frozen=True, kw_only=True):
-    """Where a file keeps the parts of an example, if not under the usual names."""
-
-    id: str | None = None
-    input: str | None = None
-    expected: str | None = None
-    slices: tuple[str, ...] = ()
-
-
-USUAL = Columns()
 
 
 class _Layout(Struct, frozen=True):
@@ -64,7 +54,7 @@ def read_examples(
         try:
             keys = tuple(row.values)
             if keys not in layouts:
-                layouts[keys] = _layout(keys, columns)
+                layouts[keys] = _layout(keys, columns, row.typed)
                 unmet = {name: typed for name, typed in unmet.items() if name not in map(column_name, keys)}
             example = _example(row, layouts[keys], repeats)
         except ValueError as error:
@@ -84,9 +74,8 @@ def input_id(value: str | list[Message]) -> str:
     return digest(value)[:16]
 
 
-def _layout(keys: tuple[str, ...], columns: Columns) -> _Layout:
-    # Where two keys differ only in spelling, the one that is spelt as usual wins.
-    named = {column_name(key): key for key in sorted(keys, key=lambda key: key == column_name(key))}
+def _layout(keys: tuple[str, ...], columns: Columns, typed: bool) -> _Layout:
+    named = keys_by_name(keys)
     wanted = {
         **{key: (key,) for key in _OWN_KEYS},
         "id": (columns.id or "id",),
@@ -97,12 +86,18 @@ def _layout(keys: tuple[str, ...], columns: Columns) -> _Layout:
     parts = {part: matches[0] for part, matches in found.items() if matches}
     if "input" not in parts:
         missing = f"there is no column {columns.input!r}" if columns.input else "no column holds the input"
-        fix = "Call it `input`, or name it with `slmgate data add --input`."
+        fix = "Call it `input`, or name it with `slmgate data add --input`." + f" {NO_HEADER_HINT}" * (not typed)
         raise _NoInputError(f"{missing}. The columns are: {', '.join(key[:40] for key in keys[:20])}. {fix}")
     slices = {name: named[name] for name in map(column_name, ("category", *columns.slices)) if name in named}
     slices = {name: key for name, key in slices.items() if key != parts.get("slices")}
+    # A path gives its slices the name of its last step, as it does in `compare`.
+    slices = {name.rpartition(".")[2] if _is_path(name, named) else name: key for name, key in slices.items()}
     others = (key for key in keys if key not in parts.values() and key not in slices.values())
     return _Layout(parts, slices, {f"original_{key}" if key in _OWN_KEYS else key: key for key in others})
+
+
+def _is_path(name: str, named: dict[str, str]) -> bool:
+    return "." in name and name.partition(".")[0] in named
 
 
 def _example(row: SourceRow, layout: _Layout, repeats: Counter[str]) -> Example:
@@ -111,11 +106,11 @@ def _example(row: SourceRow, layout: _Layout, repeats: Counter[str]) -> Example:
     extra = {name: _composed(values[key]) for name, key in layout.extra.items() if values[key] is not None}
     for key in _JSON_KEYS:
         if isinstance(extra.get(key), str):
-            extra[key] = _from_json(extra[key])
+            extra[key] = from_json(extra[key])
             if extra[key] == "":
                 del extra[key]
     given_id = label(part.get("id"), "id")
-    is_chat = column_name(layout.parts["input"]) in ("messages", "conversations")
+    is_chat = column_name(layout.parts["input"]).rpartition(".")[2] in CHAT_KEYS
     if not row.typed:
         part = _typed_cells(part, given_id, "tools" in extra)
     asked, expected = _input_and_answer(part, extra, is_chat)
@@ -139,44 +134,46 @@ def _typed_cells(part: dict[str, Any], given_id: str, with_tools: bool) -> dict[
         )
     asked, expected = part["input"], part.get("expected", "")
     for cell in (asked, expected):
-        if _SHEET_ERROR.fullmatch(cell):
+        if isinstance(cell, str) and _SHEET_ERROR.fullmatch(cell):
             raise ValueError(f"a cell holds the spreadsheet error {cell}.")
-    if asked.startswith("'") and given_id.endswith(input_id(asked[1:])):
+    if isinstance(asked, str) and asked.startswith("'") and given_id.endswith(input_id(asked[1:])):
         asked = asked[1:]  # the guard against formulas in a sheet that `data sample` wrote
-    turns, answer = _from_json(asked), _from_json(expected)
-    is_chat = _is_objects(turns) and all("role" in turn or "from" in turn for turn in turns)
+    turns, answer = from_cell(asked), from_json(expected)
     is_structured = isinstance(answer, dict) or _is_objects(answer) or (with_tools and answer == [])
     return {
         **part,
-        "input": turns if is_chat else asked or None,
-        "expected": answer if is_structured else expected or None,
+        "input": turns if is_turns(turns) else None if asked == "" else asked,
+        "expected": answer if is_structured else None if expected == "" else expected,
     }
 
 
 def _input_and_answer(part: dict[str, Any], extra: dict[str, Any], is_chat: bool) -> tuple[str | list[Message], Any]:
-    asked, expected = _composed(part["input"]), _composed(part.get("expected"))
+    with_tools = bool(extra.get("tools"))
+    asked, expected = _composed(part["input"]), _composed(gold_of(part.get("expected"), with_tools))
     if is_chat and isinstance(asked, str):
-        asked = _from_json(asked)
+        asked = from_cell(asked)
     if isinstance(asked, list):
         asked = read_messages(asked)
         if is_chat and asked[0]["role"] != "system" and isinstance(extra.get("system"), str) and extra["system"]:
             asked.insert(0, {"role": "system", "content": extra.pop("system")})
         if asked[-1]["role"] == "assistant" and (is_chat or expected is None):
-            answer = answer_of(asked.pop(), bool(extra.get("tools")))
+            answer = answer_of(asked.pop(), with_tools)
             expected = answer if expected is None else expected
         if not asked:
             raise ValueError("there is no message before the assistant's answer.")
         return asked, expected
-    if asked is None:
+    # With other columns, a task's prompt may still have something to say.
+    if asked is None or (isinstance(asked, str) and not asked.strip() and not extra):
         raise _NoInputError("the input is empty. Fill it in, or delete the row.")
     if isinstance(asked, dict):
-        raise ValueError("the input must be text or a list of messages, not an object.")
+        fix = f"A dotted path names a part of it, such as `input.{next(iter(asked), 'text')}`."
+        raise ValueError(f"the input must be text or a list of messages, not an object. {fix}")
     return spelled(asked), expected
 
 
 def slice_names(listed: Any, columns: dict[str, Any]) -> tuple[str, ...]:
     if isinstance(listed, str):
-        listed = _from_json(listed)
+        listed = from_json(listed)
     if isinstance(listed, dict):
         listed, columns = None, {**listed, **columns}
     if isinstance(listed, str):
@@ -223,17 +220,6 @@ def _numbered(name: str, repeats: Counter[str]) -> str:
 def _composed(value: Any) -> Any:
     """macOS saves an accent apart from its letter."""
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
-
-
-def _from_json(text: str) -> Any:
-    """The object or list that a text spells, or else the text."""
-    if not text.startswith(("{", "[")):
-        return text
-    try:
-        value = msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return text
-    return text if too_deep(value) else value
 
 
 def _is_objects(value: Any) -> bool:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from slmgate.data.chat import text_of
+from slmgate.data.options import options_of
+from slmgate.data.passages import passage_of
 from slmgate.errors import DataError
 from slmgate.records import INCIDENT, Dataset, Example, Split, digest
 
@@ -50,6 +52,14 @@ def question_key(example: Example) -> str:
     return " ".join(" ".join(turns).casefold().split())
 
 
+def copy_key(example: Example) -> str:
+    """The same for copies of one question: the same input, with the same options, passage and tools."""
+    given = [options_of(example), passage_of(example), example.extra.get("tools")] if example.extra else []
+    turns = [] if isinstance(example.input, str) else example.input
+    calls = [turn.get("tool_calls") for turn in turns if turn.get("tool_calls")]
+    return digest([question_key(example), *calls, *filter(None, given)])
+
+
 def spelt_alike(slices: Iterable[str]) -> list[list[str]]:
     """The groups of names that were probably meant as one."""
     spellings = defaultdict(list)
@@ -71,5 +81,5 @@ def check_fewshot(shots: Dataset, evaluated: Dataset) -> None:
 
 
 def _asked(example: Example) -> tuple[str, str]:
-    """One wording with other choices is another question."""
-    return question_key(example), digest(example.extra.get("choices"))
+    """One wording with other options is another question."""
+    return question_key(example), digest(options_of(example) or example.extra.get("choices"))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slmgate.config.loading import load_config
 from slmgate.data.examples import Columns, read_examples
-from slmgate.data.loading import load_dataset, load_examples, ready_task, source_rows
+from slmgate.data.loading import is_data_file, load_dataset, load_examples, ready_task, source_rows
 from slmgate.data.public import PUBLIC_SETS, draw_public
 from slmgate.data.registry import Registry
 from slmgate.data.traffic import TrafficSample, sheet_row
@@ -30,7 +30,7 @@ def open_registry(config: PathLike | None) -> Registry:
 
 def typed_dataset(reference: PathLike, root: Path) -> Dataset:
     """A file on the command line is found from the current folder, and not from the config's."""
-    return load_dataset(str(Path(reference).absolute() if Path(reference).is_file() else reference), root)
+    return load_dataset(str(Path(reference).absolute() if is_data_file(Path(reference)) else reference), root)
 
 
 def data_add(
@@ -101,7 +101,8 @@ def data_sample(
         raise UsageError("A sample needs at least 1 example for each slice.")
     root = load_config(config).root
     known = [example for reference in exclude for example in typed_dataset(reference, root).examples]
-    rows = read_examples(Path(log), source_rows(Path(log), reading or Reading()), columns or Columns(), traffic=True)
+    columns = columns or Columns()
+    rows = read_examples(Path(log), source_rows(Path(log), reading or Reading(), columns), columns, traffic=True)
     sample = TrafficSample(per_slice, seed)
     examples = sample.take((example for _, example in rows), known)
     if not examples:

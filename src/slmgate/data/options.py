@@ -1,0 +1,127 @@
+"""The options of a multiple-choice example, and which of them its gold names."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from string import ascii_uppercase as LETTERS
+from typing import Any, NamedTuple
+
+from slmgate.data.columns import from_cell, keys_by_name
+from slmgate.errors import DataError
+from slmgate.progress import log
+from slmgate.records import Example
+
+_LIST_KEYS = ("choices", "options", "endings", "answer_choices")
+_PREFIXES = ("", "option", "option_", "choice", "choice_", "op", "sol", "answer", "answer_", "ending", "mc_answer")
+_NUMBERINGS = (LETTERS.lower(), "0123456789", "123456789")
+_OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
+
+
+class Options(NamedTuple):
+    """The texts, and what the file calls each of them if it gives them labels."""
+
+    texts: list[str]
+    labels: list[str]
+
+
+@lru_cache(maxsize=256)
+def option_columns(keys: tuple[str, ...]) -> dict[str, str]:
+    """The keys that hold options, each with its label: one list under "", or a column for each option."""
+    named = keys_by_name(keys)
+    if listed := next((named[name] for name in _LIST_KEYS if name in named), None):
+        return {listed: ""}
+    for prefix in _PREFIXES:
+        for numbering in _NUMBERINGS if prefix else _NUMBERINGS[:1]:
+            count = next((n for n, label in enumerate(numbering) if prefix + label not in named), len(numbering))
+            if count >= 2:
+                return {named[prefix + label]: label.upper() for label in numbering[:count]}
+    return {}
+
+
+def options_of(example: Example) -> list[str]:
+    """The texts of an example's options in their order, or an empty list."""
+    return _options(example).texts
+
+
+def _options(example: Example) -> Options:
+    columns = option_columns(tuple(example.extra))
+    given = {label: example.extra[key] for key, label in columns.items()}
+    given = from_cell(given[""]) if "" in given else given
+    if isinstance(given, dict) and isinstance(given.get("text"), list):
+        texts, labels = given["text"], given.get("label") or []
+    elif isinstance(given, dict):
+        labels = [label for label, text in given.items() if text not in (None, "")]
+        texts = [given[label] for label in labels]
+    elif isinstance(given, list):
+        texts = [option.get("text") if isinstance(option, dict) else option for option in given]
+        labels = [option["label"] for option in given if isinstance(option, dict) and "label" in option]
+    else:
+        return Options([], [])
+    if not 2 <= len(texts) <= len(LETTERS) or not all(isinstance(text, str | int | float) for text in texts):
+        return Options([], [])
+    texts = [str(text).strip() for text in texts]
+    lettered = [match for match in map(_OWN_LABEL.fullmatch, texts) if match]
+    if [match[1].upper() for match in lettered] == list(LETTERS[: len(texts)]):
+        texts = [match[2] for match in lettered]
+    return Options(texts, [str(label).upper() for label in labels] if isinstance(labels, list) else [])
+
+
+def lettered_options(example: Example) -> str:
+    """The options as a prompt shows them, one to a line."""
+    return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, options_of(example), strict=False))
+
+
+def gold_letters(examples: Sequence[Example], dataset: str) -> dict[str, str]:
+    """The letter of each example's gold, by id. It is empty where the golds do not name options.
+
+    A gold of 2 may be a label, a text, or a position from 0 or from 1. The way that fits every example decides.
+
+    Args:
+        examples: A whole dataset.
+        dataset: Its name, for messages.
+    """
+    asked = [(e, options) for e in examples if e.expected is not None and (options := _options(e)).texts]
+    ways = [_by_label, _by_text, _from_zero, _from_one]
+    if all(type(example.expected) is int for example, _ in asked):
+        ways = [_from_zero, _from_one, _by_text]
+    places = {way: [way(_spelt(example.expected), options) for example, options in asked] for way in ways}
+    best = min(ways, key=lambda way: places[way].count(None))
+    misfits = [example for (example, _), place in zip(asked, places[best], strict=True) if place is None]
+    if len(misfits) * 2 > len(asked):
+        return {}
+    if misfits:
+        cause = f"its gold {misfits[0].expected!r} names none of its options, or not in the way that the others do"
+        raise DataError(f"{dataset}, example {misfits[0].id!r}: {cause}. Correct it, or give the task a `prompt`.")
+    if asked and best is _from_zero and None not in places[_from_one]:
+        log.warning("%s: the golds are read as positions from 0, so 1 is B. If 1 is A, write them as letters.", dataset)
+    return {example.id: LETTERS[place or 0] for (example, _), place in zip(asked, places[best], strict=True)}
+
+
+def _spelt(gold: Any) -> str:
+    return str(gold[0] if isinstance(gold, list) and len(gold) == 1 else gold).strip()
+
+
+def _by_label(gold: str, options: Options) -> int | None:
+    """`B`, `(b)`, or the letter with the option's text after it."""
+    whole = _OWN_LABEL.fullmatch(gold)
+    label = (whole[1] if whole and whole[2] in options.texts else gold.strip("().")).upper()
+    known = options.labels if label in options.labels else list(LETTERS[: len(options.texts)])
+    return known.index(label) if label in known[: len(options.texts)] else None
+
+
+def _by_text(gold: str, options: Options) -> int | None:
+    for texts, text in ((options.texts, gold), ([text.casefold() for text in options.texts], gold.casefold())):
+        if text in texts:
+            return texts.index(text)
+    return None
+
+
+def _position(first: int) -> Callable[[str, Options], int | None]:
+    def place(gold: str, options: Options) -> int | None:
+        number = re.fullmatch(r"([0-9]{1,2})(\.0)?", gold)
+        return int(number[1]) - first if number and 0 <= int(number[1]) - first < len(options.texts) else None
+
+    return place
+
+
+_from_zero, _from_one = _position(0), _position(1)

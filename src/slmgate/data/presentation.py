@@ -1,0 +1,106 @@
+"""The prompt and the scorer that a shape of data brings to a task that names none.
+
+They follow from the examples, so a dataset that was released earlier gets them too.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from slmgate.data.chat import text_of
+from slmgate.data.columns import PART_OF
+from slmgate.data.hashing import content_hash
+from slmgate.data.options import gold_letters, lettered_options, options_of
+from slmgate.data.passages import passage_of
+from slmgate.data.tools import with_json_types
+from slmgate.records import Dataset, Example
+
+_INPUT = "{{ full_input }}"
+_OPTIONS = "{% if lettered_options %}\n\n{{ lettered_options }}\n\nReply with the ANSWER.{% endif %}"
+_SPANS = (
+    "List the entities in this text as a JSON list of objects with the keys type and text. The types are: TYPES.\n\n"
+)
+
+
+class Presentation(NamedTuple):
+    """The examples as they are graded, and the keys of a task that fit them. None leaves a key as it is."""
+
+    dataset: Dataset
+    prompt: str | None
+    scorer: str | None
+    cluster: str | None
+
+
+def present(dataset: Dataset, has_prompt: bool, scorers: Sequence[str]) -> Presentation:
+    """How a task shows and grades a dataset.
+
+    Args:
+        dataset: The whole dataset.
+        has_prompt: Whether the task has its own `prompt`. Its requests and its default scorer then stay as they are.
+        scorers: The types of the task's own scorers.
+    """
+    examples = dataset.examples
+    if not any(example.extra for example in examples):
+        return Presentation(dataset, None, None, None)
+    if not has_prompt or not scorers or "tool_calls" in scorers:
+        examples = list(map(with_json_types, examples))
+    labelled = [example for example in examples if example.expected is not None]
+    has_options = any(map(options_of, examples))
+    # A task's own prompt may number the options, and its own scorer may want their text.
+    by_letter = "choice" in scorers if scorers else not has_prompt
+    numbered = has_prompt and all(
+        isinstance(example.expected, str) and len(example.expected) < 2 for example in labelled
+    )
+    letters = gold_letters(examples, dataset.label) if has_options and by_letter and not numbered else {}
+    examples = [replace(e, expected=letters[e.id]) if e.id in letters else e for e in examples]
+    if examples != dataset.examples:
+        dataset = replace(dataset, sha256=content_hash(examples), examples=examples)
+    cluster = PART_OF if any(PART_OF in example.extra for example in examples) else None
+    if has_prompt:
+        return Presentation(dataset, None, None, cluster)
+    return Presentation(dataset, *_defaults(examples, len(letters) == len(labelled) > 0), cluster)
+
+
+def _defaults(examples: list[Example], all_lettered: bool) -> tuple[str | None, str | None]:
+    golds = [example.expected for example in examples if example.expected is not None]
+    if any(map(options_of, examples)):
+        asks_letter = all(_is_letter(e.expected) for e in examples if options_of(e) and e.expected is not None)
+        wanted = "letter of the right answer" if asks_letter else "right answer"
+        return _INPUT + _OPTIONS.replace("ANSWER", wanted), "choice" if all_lettered else None
+    if golds and all("tokens" in example.extra and _is_spans(example.expected) for example in examples):
+        types = ", ".join(sorted({str(span["type"]) for gold in golds for span in gold}))
+        return _SPANS.replace("TYPES", types.replace("{", "{{ '{' }}")) + _INPUT, "spans"
+    if any(map(passage_of, examples)):
+        extractive = golds and all(isinstance(gold, list) and _is_texts(gold) for gold in golds)
+        return _INPUT, "f1" if extractive else None
+    return None, None
+
+
+def _is_letter(gold: Any) -> bool:
+    return isinstance(gold, str) and len(gold) == 1 and gold.isalpha()
+
+
+def _is_spans(gold: Any) -> bool:
+    return isinstance(gold, list) and all(isinstance(span, dict) and span.keys() >= {"type", "start"} for span in gold)
+
+
+def _is_texts(gold: list[Any]) -> bool:
+    return all(isinstance(text, str) for text in gold)
+
+
+def input_text(example: Example) -> str:
+    """All the text of an example's input."""
+    return example.input if isinstance(example.input, str) else "\n".join(map(text_of, example.input))
+
+
+def _full_input(example: Example, text: str) -> str:
+    passage = passage_of(example)
+    return text if passage in input_text(example) else f"{passage}\n\n{text}"
+
+
+# What a prompt can use beside an example's own keys. Each is given the example and the text of its last turn.
+PROMPT_VARIABLES: dict[str, Callable[[Example, str], str]] = {
+    "full_input": _full_input,
+    "lettered_options": lambda example, _: lettered_options(example),
+}
