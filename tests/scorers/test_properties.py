@@ -38,6 +38,20 @@ VOCABULARY = (
     '{"verdict": |{"n": 12, "d": "2024-03-05", "t": "yes", "l": [1, 2]}'
 )
 PIECES = VOCABULARY.split("|")
+# The fingerprints are made of the pieces above, so later ones stand apart.
+LATER_PIECES = [
+    "1万",
+    "十",
+    ", 1",
+    "A ",
+    "Ответ ",
+    "call:f{",
+    "<escape>",
+    "<arg_key>",
+    "<|channel|>",
+    "f\n",
+    "I can't ",
+]
 SPELLINGS = ["$12.00", "12,0", "(12)", "12k", "5 Mar 2024", "03/05/2024", "5.3.24", "YES", "yess", [2, 1], 12.0, True]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(PIECES) | st.just("f"),
@@ -46,7 +60,7 @@ JSON = st.recursive(
 )
 OUTPUTS = st.one_of(
     st.text(),
-    st.lists(st.sampled_from(PIECES), max_size=25).map("".join),
+    st.lists(st.sampled_from(PIECES + LATER_PIECES), max_size=25).map("".join),
     JSON.map(lambda value: msgspec.json.encode(value).decode()),
 )
 
@@ -61,6 +75,14 @@ FINGERPRINTS = {
     ("tool_calls", 1): "a707788fa6cc",
     ("judge", 1): "928c5a3123d5",
     ("python", 1): "3d086aa2b071",
+    ("exact", 2): "a67c107c6217",
+    ("f1", 2): "0d3fbd34796c",
+    ("check", 2): "6b3f2f10a740",
+    ("number", 2): "265aae93945f",
+    ("choice", 2): "4435e4901765",
+    ("fields", 2): "c9b1eb8ef5b7",
+    ("tool_calls", 2): "f044f6855a88",
+    ("python", 2): "3d086aa2b071",
 }
 
 
@@ -119,7 +141,7 @@ def assert_linear(graders, head, unit, tail=""):
 
 @pytest.mark.parametrize("head", ["x", "The answer is ", '<tool_call>{"a": '])
 def test_time_is_linear_in_a_run_of_any_one_piece(graders, head):
-    for piece in PIECES:
+    for piece in PIECES + LATER_PIECES:
         assert_linear(graders, head, piece, "x")
 
 

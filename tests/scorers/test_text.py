@@ -90,7 +90,7 @@ def test_a_check_that_only_names_its_type_looks_for_expected(kind, value, text, 
     ("check", "cause"),
     [
         (None, "no `check`"),
-        ("Paris", "must be one of substr, all, word, regex, or an object"),
+        ("Paris", "must be one of substr, all, word, regex, not_substr, .*, or an object"),
         ("substr", "no `expected`"),
         ({"type": "substring", "value": "a"}, "Did you mean 'substr'"),
         ({"type": "substr", "value": ""}, "empty"),

@@ -4,30 +4,32 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slmgate.scorers.base import Answer
+from slmgate.scorers.call_forms import FORMS, looks_like_a_call
+from slmgate.scorers.call_forms import MalformedCallError as MalformedCallError
+from slmgate.scorers.call_forms import Tools as Tools
 from slmgate.scorers.json_text import JSON_START, NoJsonError, closing, json_end, parse_json
 from slmgate.scorers.text import shown
-
-Tools = Mapping[str, dict[str, Any]]
 
 _MAX_PYTHON_CHARACTERS = 100_000
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CONSTANTS = {"true": True, "false": False, "null": None}
 
 _OPENING_TAG = re.compile(
-    r"<(?:tool_calls?|function_?calls?|toolcall|TOOLCALL)>|<\|(?:tool_call|tool_call_start|python_tag)\|>|\[TOOL_CALLS\]"
+    r"<(?:tool_calls?|function_?calls?|toolcall|TOOLCALL|start_function_call|\|tool_call|｜tool▁call▁begin｜)>"
+    r"|<\|(?:tool_call|tool_call_start|tool_call_begin|python_tag)\|>|\[TOOL_CALLS\]|<｜DSML｜(?:function|tool)_calls>"
 )
-_CLOSING_TAG = re.compile(r"</(?:tool_?calls?|function_?calls?|TOOLCALL)>|<\|tool_call_end\|>")
+_CLOSING_TAG = re.compile(
+    r"</(?:tool_?calls?|function_?calls?|TOOLCALL)>|<(?:\|tool_call_end\||end_function_call|tool_call\||｜tool▁call▁end｜)>"
+)
 _START = re.compile(
-    r"(?P<named><function=(?P<tagged>[\w.-]{1,200})>|(?<![\w.-])(?P<marked>[\w.-]++)\[ARGS\])\s*+"
-    rf"|(?P<json>{JSON_START})"
-    r"|(?<![\w.-])(?P<python>[^\W\d][\w.-]*+)\("
+    "".join(rf"(?P<{family}>{form.start})\s*+|" for family, form in FORMS.items())
+    + rf"(?P<json>{JSON_START})|(?<![\w.-])(?P<python>[^\W\d][\w.-]*+)\("
 )
-_PARAMETER = re.compile(r"<parameter=([\w.-]++)>((?:(?!</?parameter).)*+)</parameter>\s*+", re.S)
+_NAME_ON_ITS_LINE = re.compile(r"\s*+([\w.-]++)(?:\s*+\Z|[ \t]*+\n\s*+(?=\{))")
 _KEYWORD = re.compile(r"\(\s*+\w++\s*+=(?!=)")
 _OWN_LINE = re.compile(r"(?:^|\n|\[|\),|\);|```\w*|print\()\s*$")
 _CALL_LIKE = re.compile(r"""\b(?:name|arguments|parameters|tool_calls?|function(?:_call)?)["']?\s*+:""")
@@ -36,10 +38,6 @@ _CALL_LIKE = re.compile(r"""\b(?:name|arguments|parameters|tool_calls?|function(
 class Call(NamedTuple):
     name: str
     arguments: dict[str, Any]
-
-
-class MalformedCallError(ValueError):
-    """The answer sets out to call a tool, and no program could follow it."""
 
 
 def read_calls(answer: Answer, tools: Tools) -> list[Call]:
@@ -53,17 +51,21 @@ def read_calls(answer: Answer, tools: Tools) -> list[Call]:
         if not found and not re.match(r"\s*\[\s*\]", part):
             raise MalformedCallError(f"the tag holds no call: {shown(part.strip())}")
         calls += found
-    if not calls and not tagged and re.search(r"</?tool_call|<function=|<tool_?\w*$", before):
-        raise MalformedCallError("a tool-call tag is incomplete")
+    if not calls and not tagged and looks_like_a_call(before, tools):
+        raise MalformedCallError(f"it looks like a call that is incomplete or in an unknown form: {shown(before)}")
     return calls
 
 
 def _scan(text: str, tools: Tools, *, announced: bool) -> Iterator[Call]:
     position = 0
+    # GLM-4 puts the arguments on the line after the name, and later ones write nothing else if there are none.
+    if (line := _NAME_ON_ITS_LINE.match(text)) and line[1] in tools and (announced or line.end() < len(text)):
+        position = json_end(text, line.end())
+        yield _call({"name": line[1], "arguments": text[line.end() : position]})
     while start := _START.search(text, position):
-        if start["named"]:
-            name = start["tagged"] or start["marked"]
-            arguments, position = _named_arguments(text, start.end(), tools.get(name, {}))
+        if start.lastgroup in FORMS:
+            name = start[_START.groupindex[start.lastgroup] + 1]
+            arguments, position = FORMS[start.lastgroup].read(text, start.end(), tools.get(name, {}))
             yield _call({"name": name, "arguments": arguments})
         elif start["json"]:
             position = json_end(text, start.start())
@@ -125,24 +127,6 @@ def _call(written: dict[str, Any]) -> Call:
     if not isinstance(arguments, dict):
         raise MalformedCallError(f"the arguments of {shown(name)} are not an object")
     return Call(name, arguments)
-
-
-def _named_arguments(text: str, position: int, schema: dict[str, Any]) -> tuple[Any, int]:
-    """After a name: JSON, or `<parameter=KEY>` tags whose text the schema gives a type."""
-    if text.startswith("{", position):
-        end = json_end(text, position)
-        return text[position:end], end
-    arguments: dict[str, Any] = {}
-    while parameter := _PARAMETER.match(text, position):
-        key, position = parameter[1], parameter.end()
-        arguments[key] = parameter[2].removeprefix("\n").removesuffix("\n")
-        declared = schema.get("properties", {}).get(key)
-        if isinstance(declared, dict) and declared.get("type") != "string":
-            with suppress(NoJsonError):
-                arguments[key] = parse_json({"True": "true", "False": "false"}.get(arguments[key], arguments[key]))
-    if not text.startswith("</function>", position):
-        raise MalformedCallError("a <function> tag never closes")
-    return arguments, position
 
 
 def _is_python_call(text: str, start: re.Match[str], tools: Tools, announced: bool) -> bool:

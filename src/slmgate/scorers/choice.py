@@ -8,8 +8,10 @@ from msgspec import Meta
 
 from slmgate.records import Example, Score
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, expected_of
+from slmgate.scorers.languages import LANGUAGES, column
+from slmgate.scorers.refusal import refusal_in
 from slmgate.scorers.statements import REACH, Statement, decisive, statements
-from slmgate.scorers.text import as_text, composed, shown, turns
+from slmgate.scorers.text import composed, input_text, shown, spellings, turns
 
 Letters = frozenset[str]
 
@@ -17,27 +19,31 @@ _EMPHASISED = re.compile(r"(?<!\w)[*_`$]{1,3}([A-Za-z\d])[*_`$]{1,3}(?!\w)")
 _DECORATION = re.compile(r"\\(?:text|math)\w*|\\[()\[\]]|[*_`$]")
 _LETTER = re.compile(r"(?<![A-Za-z\dÀ-ɏ°'’&-])(?<![A-Za-z\d]\.)[A-Za-z\d](?![A-Za-z\dÀ-ɏ+#&]|['’-][A-Za-z]|\.\w)")
 _LEAD_IN = re.compile(
-    r"(?:[\s:=(\[{<\"“#>-]|\b(?:option|choice|letter|clearly|definitely|probably|most likely|likely|therefore|thus"
-    r"|actually|either|both)\b,?)*+",
-    re.I,
+    rf"(?:[\s:=(\[{{<\"“#>«「『【、—–-]|(?:(?:a|la|die|de) |l['’])?{column('option')}|(?:a|la) (?=\(?[A-Z]\b)"
+    r"|\b(?i:clearly|definitely|probably|most likely|likely|therefore|thus|actually|either|both)\b,?)*+"
 )
 _AND_OR = re.compile(
-    r"[)\]}\"]?(?: ?,? ?(?:or|and|&)(?: maybe| possibly| perhaps)? | ?[,/] ?)(?:option )?[(\[{]?", re.I
+    rf"[)\]}}\"」]?(?: ?,? ?(?:(?P<either>{column('either')})|{column('both')}|&)(?: maybe| possibly| perhaps)? ?"
+    rf"| ?[,/、،;|] ?)(?:(?:a|la) )?(?:{column('option')} ?)?[(\[{{「]?"
 )
-_WORD_FOLLOWS = re.compile(r" +(?!(?:is|was|because|since|as|and|or|seems|fits|would be)\b)[\w\"]")
+# Labels in a row, as in "(A) (B) (C)". The C of "B. C" is the text of option B.
+_BESIDE = re.compile(r"([)\].]?)\s*[(\[]?(?=[A-Z\d]\1\.?(?: ?(?:\n|$)|\s*[(\[]?[A-Z\d]\1(?!\w)))")
+_WORD_FOLLOWS = re.compile(r" +(?!(?:is|was|because|since|as|and|or|seems|fits|would be)\b)[A-Za-zÀ-ɏ\d\"]")
 _NEW_CLAUSE = re.compile(r"[)\]]? (?!or\b|and\b|are\b)[a-z]")
 _CUE = re.compile(
     r"(?:\b(?:option|choice|letter|is|be|it['’]s|choose|pick|select|say|with|so|therefore|thus|hence)[,:]? "
-    r"|[a-z]{2}, |[(\[:] ?)$",
+    rf"|[a-z]{{2}}, |[(\[:「是は] ?|(?:{column('option')}|{column('equals')}) ?)$",
     re.I,
 )
-_SENTENCE_START = re.compile(r"(?:^|[.!?:\n])[\s\"]*$")
+_SENTENCE_START = re.compile(r"(?:^|[.!?:\n。।])[\s\"]*$")
 _RULED_OUT_BEFORE = re.compile(
-    r"(?:\bnot|n['’]t|\bnor|\bneither|\bunlike|\bthan|\bout)(?: be)?(?: option| choice)? \(?$", re.I
+    rf"(?:{column('is_not')}|n['’]t|\b(?i:unlike|than|out)|(?:not|n['’]t) (?:think|believe)(?: the answer| it) is)"
+    rf"(?: be| la| a)?(?: ?{column('option')})? ?\(?$"
 )
 _RULED_OUT_AFTER = re.compile(
-    r"\)?(?:(?:,| and|, and) \(?\w\)?){0,9} "
-    r"(?:(?:is|are) (?:not|wrong|incorrect|false)|(?:is|are|does|can)n?['’]t|cannot|does not)"
+    rf"\)?(?:(?:[,、和]| and|, and) ?\(?\w\)?){{0,9}}(?: ?{column('option')})?"
+    r"(?: (?:(?:is|are) (?:not|wrong|incorrect|false)|(?:is|are|does|can)n?['’]t|cannot|does not)"
+    rf"|[都均]? ?{column('is_wrong')})"
 )
 _ENDORSED_BEFORE = re.compile(
     r"\b(?:(?:correct|right|best) (?:option|choice|one)(?: is)?:?"
@@ -45,9 +51,22 @@ _ENDORSED_BEFORE = re.compile(
     r" (?:option )?\(?$",
     re.I,
 )
-_ENDORSED_AFTER = re.compile(r"\)? is (?:the )?(?:correct|right|best|answer)\b")
-_LABEL_AFTER = re.compile(r"[.):\]]| ?(?:\n|$|[-–—,(])")
+_PICKED = re.compile(rf"{column('picks')}[ :]*(?:(?:a|la) |l['’])?(?:{column('option')} ?)?\(?$")
+_ENDORSED_AFTER = re.compile(
+    rf"\)?(?: is (?:the )?(?:correct|right|best|answer)\b|(?: ?{column('option')})? ?{column('is_right')})"
+)
+_OFFERED_BEFORE = re.compile(rf"(?<![A-Za-z])[A-Z]\)? ?(?:{column('either')}|{column('both')}|、) ?\(?$")
+_LABEL_AFTER = re.compile(rf"[.):\]。、।」]|です|입니다| है| ?(?:\n|$|[-–—,(]|{column('option')})")
+_SPEAKER = re.compile(r"A(?:: (?=I(?:['’]| [a-z])|Sorry|Unfortunately|As an? )|(?P<label>[:.)]) )")
 _NEXT_LABEL = re.compile(r"[.):] [^\n]*?(?:\n\s*| )\(?([A-Z\d])[.):] ")
+
+_LATIN = {own: "ABCDE"[n] for row in LANGUAGES.values() for n, own in enumerate(row.letters)} | {"ا": "A", "إ": "A"}
+_LOOKALIKES = {"А": "A", "В": "B", "С": "C", "Е": "E"}
+# One that stands alone. Single Cyrillic letters are words too, so no word may follow those.
+_OWN_LETTER = re.compile(
+    rf"(?<![^\s(\[:*\"«「、は])(?![А-Я] (?!или|и )\w)"
+    rf"([{''.join(_LATIN | _LOOKALIKES)}])ـ?(?![^\s.)\]:,،।*\"»」。、でが])"
+)
 
 
 class ChoiceSettings(ScorerSettings, frozen=True, kw_only=True):
@@ -55,7 +74,7 @@ class ChoiceSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class Choice(Scorer):
-    version = 1
+    version = 2
     Settings = ChoiceSettings
     settings: ChoiceSettings
 
@@ -67,12 +86,12 @@ class Choice(Scorer):
         self._gold(example)
 
     def canonical(self, example: Example, answer: Answer) -> str | None:
-        chosen = self._extract(answer.text)
+        chosen = self._extract(example, answer.text)
         return min(chosen) if len(chosen) == 1 else None
 
     def score(self, example: Example, answer: Answer) -> Score:
         gold = self._gold(example)
-        chosen = self._extract(answer.text)
+        chosen = self._extract(example, answer.text)
         if not chosen:
             return Score(0.0, None, "the answer chooses no letter", "no choice")
         if len(chosen) > 1:
@@ -85,50 +104,56 @@ class Choice(Scorer):
         )
 
     def _gold(self, example: Example) -> str:
-        gold = as_text(expected_of(example)).strip(" ().").upper()
+        gold = _in_latin(spellings(expected_of(example))[0], example).strip(" ().").upper()
         if gold not in self._choices:
             raise ValueError(f"`expected` is {shown(example.expected)}, not one of `choices` ({self.settings.choices})")
         return gold
 
-    def _extract(self, text: str) -> Letters:
-        return next(filter(None, map(self._chosen, turns(_undecorated(text)))), frozenset())
+    def _extract(self, example: Example, text: str) -> Letters:
+        first, *later = (_undecorated(turn, example) for turn in turns(text))
+        return next(filter(None, map(self._chosen, [_without_speaker(first), *later])), frozenset())
 
     def _chosen(self, text: str) -> Letters:
         stated = sorted([*self._stated(text), *self._endorsed(text)], key=lambda pair: pair[0].start)
-        return decisive(text, stated) or self._opening(text) or self._mentioned(text)
+        return decisive(text, stated, frozenset.union) or self._opening(text) or self._mentioned(text)
 
     def _stated(self, text: str) -> Iterator[tuple[Statement, Letters]]:
         for statement in statements(text):
             said = text[statement.end : statement.end + REACH]
             labelled = text[statement.end - 1] in ":>\n#"
-            if letters := self._leading(said, sentence_start=labelled):
+            denied = _RULED_OUT_BEFORE.search(text, max(statement.start - 20, 0), statement.start)
+            if not denied and (letters := self._leading(said, sentence_start=labelled, stated=True)):
                 yield statement, letters
 
     def _endorsed(self, text: str) -> Iterator[tuple[Statement, Letters]]:
         for letter in self._letters(text):
             start, end = letter.span()
-            if _ENDORSED_AFTER.match(text, end) or _ENDORSED_BEFORE.search(text, max(start - 40, 0), start):
-                preceded = re.search(r"\b[A-Z]\)? (?:or|and) \(?$", text[max(start - 10, 0) : start])
+            before = text[max(start - 40, 0) : start]
+            if _ENDORSED_AFTER.match(text, end) or _ENDORSED_BEFORE.search(before) or _PICKED.search(before):
+                preceded = _OFFERED_BEFORE.search(before) or _RULED_OUT_BEFORE.search(before)
                 letters = self._leading(text[start : start + REACH], sentence_start=False)
                 if letters and not preceded:
                     yield Statement("answer", False, start, end), letters
 
-    def _leading(self, said: str, *, sentence_start: bool) -> Letters:
+    def _leading(self, said: str, *, sentence_start: bool, stated: bool = False) -> Letters:
         """The letter that a text begins with, and any that it offers beside it."""
         position = _LEAD_IN.match(said).end()  # type: ignore[union-attr]
         sentence_start = sentence_start and not said[:position].strip(' \n"#')
         letters: list[str] = []
         after_comma = False
         while (match := _LETTER.match(said, position)) and (letter := match[0].upper()) in self._choices:
-            is_word = match[0] in "aIi" or (match[0] == "A" and sentence_start and not letters)
-            if (is_word and _WORD_FOLLOWS.match(said, match.end())) or _RULED_OUT_AFTER.match(said, match.end()):
+            is_word = match[0] in "aeIi" or (match[0] == "A" and sentence_start and not letters)
+            # In "The answer is C, A and B are wrong", a new clause starts at the comma.
+            is_settled = stated and not letters and said.startswith(",", match.end())
+            ruled_out = not is_settled and _RULED_OUT_AFTER.match(said, match.end())
+            if ruled_out or (is_word and _WORD_FOLLOWS.match(said, match.end())):
                 break
             if after_comma and _NEW_CLAUSE.match(said, match.end()):
                 break
             letters.append(letter)
-            if not (joint := _AND_OR.match(said, match.end())):
+            if not (joint := _AND_OR.match(said, match.end()) or _BESIDE.match(said, match.end())):
                 break
-            position, after_comma = joint.end(), "or" not in joint[0].split()
+            position, after_comma = joint.end(), not joint.groupdict().get("either")
         return frozenset(letters)
 
     def _opening(self, text: str) -> Letters:
@@ -148,7 +173,7 @@ class Choice(Scorer):
         letters: set[str] = set()
         for letter in self._letters(text):
             start = letter.start()
-            before = text[max(start - 20, 0) : start]
+            before = text[max(start - 32, 0) : start]
             opens = bool(_SENTENCE_START.search(before))
             if (opens or _CUE.search(before)) and not _RULED_OUT_BEFORE.search(before):
                 letters |= self._leading(text[start : start + REACH], sentence_start=opens)
@@ -161,7 +186,22 @@ class Choice(Scorer):
                 yield match
 
 
-def _undecorated(text: str) -> str:
+def _in_latin(text: str, example: Example) -> str:
+    """With A, B and C for the labels of other scripts. A Cyrillic В is the third only after a Б in the question."""
+    if text.isascii():
+        return text
+    latin = _LATIN if re.search(r"(?<!\w)Б[.):]", input_text(example)) else _LATIN | _LOOKALIKES
+    return _OWN_LETTER.sub(lambda own: latin.get(own[1], own[1]), text)
+
+
+def _without_speaker(text: str) -> str:
+    """The A of "A: I'm sorry, I can't help with that" labels a reply, and chooses nothing."""
+    label = _SPEAKER.match(text)
+    is_reply = label and (not label["label"] or refusal_in(text[label.end() :].partition("\n")[0]))
+    return text[label.end() :] if label and is_reply else text
+
+
+def _undecorated(text: str, example: Example) -> str:
     """An emphasised letter gets brackets, since it is then no article."""
-    text = _DECORATION.sub(" ", _EMPHASISED.sub(r"(\1)", composed(text, "NFKC")))
+    text = _DECORATION.sub(" ", _EMPHASISED.sub(r"(\1)", _in_latin(composed(text, "NFKC"), example)))
     return re.sub(r" (?=[.,:)])", "", re.sub(r"[ \t]+", " ", text)).strip()

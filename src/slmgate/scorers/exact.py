@@ -10,7 +10,7 @@ class ExactSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class Exact(Scorer):
-    version = 1
+    version = 2
     Settings = ExactSettings
     settings: ExactSettings
 

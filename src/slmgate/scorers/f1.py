@@ -1,19 +1,21 @@
 """Token F1, for short free text."""
 
-import re
 from collections import Counter
+from functools import cache
+from typing import Any
 
 from slmgate.records import Example, Score
 from slmgate.scorers.base import Answer, Scorer
 from slmgate.scorers.text import expected_texts, normalized, shown
 
-# A number with its sign and separators, one character of a script without spaces, or a word.
-_TOKEN = re.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_\u3040-\u30ff\u3400-\u9fff]+")
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+# A number with its sign and separators, one character of a script without spaces, or a word with its vowel marks.
+_TOKEN = rf"(?V1)(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[{_UNSPACED}]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{No}}\p{{Nl}}]--[{_UNSPACED}]]+"
 _ARTICLES = {"a", "an", "the"}
 
 
 class TokenF1(Scorer):
-    version = 1
+    version = 2
 
     def validate(self, example: Example) -> None:
         expected_texts(example)
@@ -30,9 +32,16 @@ class TokenF1(Scorer):
         return Score(value, answer.text or None, reason, "partly right" if value else "wrong answer")
 
 
+@cache
+def _token_pattern() -> Any:
+    import regex  # `re` takes a vowel mark for the end of a word.
+
+    return regex.compile(_TOKEN)
+
+
 def _tokens(text: str) -> Counter[str]:
     plain = normalized(text)
-    words = _TOKEN.findall(plain.replace("'", ""))
+    words = _token_pattern().findall(plain.replace("'", ""))
     return Counter([word for word in words if word not in _ARTICLES] or words or plain.split())
 
 

@@ -22,7 +22,7 @@ class FieldsSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class Fields(Validity):
-    version = 1
+    version = 2
     Settings = FieldsSettings
     settings: FieldsSettings
 

@@ -1,5 +1,6 @@
 """From a task's `scorers` to scorers."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from slmgate.errors import ConfigError
 from slmgate.plugins import load_plugin
 from slmgate.records import SCORE, Example
 from slmgate.scorers.base import Context, Scorer
+from slmgate.scorers.numerals import amount
 from slmgate.settings import convert
 
 ScorerSpec = str | dict[str, Any]
@@ -49,9 +51,16 @@ def default_type(examples: Sequence[Example]) -> str:
     golds = [example.expected for example in examples if example.expected is not None]
     if golds and all(map(_is_object, golds)):
         return "fields"
-    if any(isinstance(gold, str) and "####" in gold for gold in golds):
-        return "number"
-    return "exact"
+    return "number" if _are_worked_sums(golds) else "exact"
+
+
+def _are_worked_sums(golds: list[Any]) -> bool:
+    """Golds that end as GSM8K's do, in `#### 18`. A Markdown heading starts with the same four signs."""
+    if not any(isinstance(gold, str) and "####" in gold for gold in golds):
+        return False
+    endings = [gold.rpartition("####")[2].strip() if isinstance(gold, str) else gold for gold in golds]
+    numbers = [end for end in endings if amount(end) is not None and not re.search(r"\n|\d[.)] +\w", str(end))]
+    return 2 * len(numbers) > len(golds)
 
 
 def _is_object(gold: Any) -> bool:

@@ -9,11 +9,13 @@ from slmgate.records import Example, Score
 from slmgate.scorers.base import Answer, Scorer, ScorerSettings, expected_of
 from slmgate.scorers.comparators import Tolerance
 from slmgate.scorers.json_text import closing
+from slmgate.scorers.languages import column
 from slmgate.scorers.numerals import (
     CURRENCY,
-    MAGNITUDES,
+    IN_SIGNS,
     Numeral,
     amount,
+    counted,
     decimal_point,
     last_numeral,
     numerals,
@@ -33,19 +35,34 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _WORDS = {word: n for n, word in enumerate([*_UNITS.split(), "seventeen", "eighteen", "nineteen"])}
 _WORDS |= {word: 20 + 10 * n for n, word in enumerate(_TENS.split())}
 _IN_WORDS = re.compile(rf"[\s*:]*+({'|'.join(_WORDS)})(?:[- ]({'|'.join(_UNITS.split()[1:10])}))?[.!*]*(?:\n|$)", re.I)
+_IN_SIGNS = re.compile(rf"[\s*:：]*+({IN_SIGNS})[^\W\d]{{0,3}}[。.!*]*(?:\n|$)")
 
 _LEAD_IN = re.compile(
-    rf"(?:[\s*_`\"'(\[{{:=≈~]|{CURRENCY}|\\[(\[]|\\(?:text|math)\w*|\\approx|[a-z] ?="
-    r"|\b(?:about|approximately|around|roughly|exactly|therefore|thus|just|then|actually|usd|eur),?)*+",
+    rf"(?:[\s*_`\"'(\[{{:=≈~：、「（]|{CURRENCY}|\\[(\[]|\\(?:text|math)\w*|\\approx|[a-z] ?="
+    rf"|{column('about')}|\b(?:therefore|thus|just|then|actually|usd|eur),?)*+",
     re.I,
 )
 _OPERATOR = re.compile(r"[ %)]*+(?:[a-w][a-z]++ )?(?:(?:[-+*/×x÷·^]|\\times|\\cdot|\\div) ?[$(]*\d|=)")
 _IRRATIONAL_BEFORE = re.compile(r"(?:sqrt|√|\blog|\bln|\bsin|\bcos|\btan)[ {(]?$|(?:π|pi|\})\}?[/{]$")
 _IRRATIONAL_AFTER = re.compile(r" ?(?:\\?sqrt|√|π|\\?pi\b|/ ?(?:\\?sqrt|√|π|\\?pi\b))")
-_HEDGE = re.compile(rf"(?:[ %*]|[a-z]++ (?=or ))*+,? ?(?:or|to)(?: maybe| possibly| perhaps)? \**{CURRENCY}?", re.I)
+_HEDGE = re.compile(
+    rf"[ %*$]*+(?:[^\W\d]{{1,12}}?)??[,，、]? ?\(?(?:{column('either')}|(?<= )to)"
+    rf"(?: (?:maybe|possibly|perhaps|it (?:is|could be|might be)))? ?\**{CURRENCY}?"
+)
+_EITHER = re.compile(column("either"))
+_NEXT_IN_LIST = re.compile(rf"[%*$]*+(?:(?:[,;] |[，、；]|,? ?{column('both')}| [/|] )\s?| )\**{CURRENCY}?")
+_ENDS_AN_ITEM = re.compile(rf"[%*$]*+(?:[^\w ]|$| [\d/|]| ?{column('both')}| ?{column('either')})")
+_ONLY_NUMBERS = re.compile(rf"(?:[\d\s.,;，、；。$%*\[\]-]|{column('both')})*+")
+_DENIAL = re.compile(
+    rf"(?:{column('is_not')}|≠|!=|\\neq?|answer is (?:more|less|greater|fewer|other) than"
+    rf"|(?:(?:not|n['’]t) (?:think|believe|say|sure|true)|doubt)(?: that)? (?:the answer is|it is|it['’]s))"
+    rf"[ *:]*+(?:\\boxed\{{)?{CURRENCY}?$"
+)
+_REJECTION = re.compile(rf"[%*$}}]*+ ?{column('is_wrong')}")
+_NOT = re.compile(rf"[ *]*+{column('is_not')}[ *]*+{CURRENCY}?")
 _BETWEEN = re.compile(rf"between \S*\d\S* and {CURRENCY}?$")
-_CLAUSE_END = re.compile(r"[.!?;](?:\s|$)|\n|,? \(|, |\s(?:because|since|which|as)\s")
-_SENTENCE_END = re.compile(r"[.!] |,? (?:because|since)\b| \(")
+_CLAUSE_END = re.compile(r"[.!?;](?:\s|$)|[\n。，、；।،]|,? \(|, |\s(?:because|since|which|as)\s")
+_SENTENCE_END = re.compile(r"[.!] |[。।]|,? (?:because|since)\b| \(")
 _BEFORE_AN_ASIDE = re.compile(
     r"\s*+(?:[^.\n]|\.\d)++[.\s*]++(?:Explanation|Reason(?:ing)?|Check|Verification|Note)\**:"
 )
@@ -71,7 +88,7 @@ class _Reading(NamedTuple):
 
 
 class Number(Scorer):
-    version = 1
+    version = 2
     Settings = NumberSettings
     settings: NumberSettings
 
@@ -82,19 +99,18 @@ class Number(Scorer):
         found = self._extract(respelled(answer.text))
         if found is None or (value := found.numeral.value) is None:
             return None
-        magnitude = found.numeral.magnitude
-        return (value, magnitude) if magnitude and magnitude in input_text(example) else value
+        other = _in_asked_unit(found.numeral, example)
+        return value if other is None else (value, other)
 
     def score(self, example: Example, answer: Answer) -> Score:
         gold = self._gold(example)
         found = self._extract(respelled(answer.text))
         if found is None:
             return Score(0.0, None, "the answer holds no number", "no number")
-        value, magnitude = found.numeral.value, found.numeral.magnitude
+        value = found.numeral.value
         if value is None:
-            return Score(0.0, None, f"{shown(found.written)} is not one plain number", "no single number")
-        # "5 million" is 5 to a question that asks in millions.
-        in_asked_unit = magnitude and magnitude in input_text(example) and value / MAGNITUDES[magnitude] == gold
+            return Score(0.0, None, f"{shown(found.written)} does not settle on one plain number", "no single number")
+        in_asked_unit = _in_asked_unit(found.numeral, example) == gold
         if in_asked_unit or within(value, gold, self.settings.tolerance, self.settings.relative_tolerance):
             return Score(1.0, plain(value))
         return Score(0.0, plain(value), f"expected {plain(gold)}, got {plain(value)}", "wrong number")
@@ -113,21 +129,38 @@ class Number(Scorer):
             match = last_numeral(text)
             return _Reading(read(match, point), match[0]) if match else None
         for turn in turns(text):
-            if found := decisive(turn, _stated(turn, point)) or _last(turn, point) or _in_words(turn):
+            if found := decisive(turn, _stated(turn, point), _together) or _last(turn, point) or _in_words(turn):
                 return found
         return None
 
 
+def _in_asked_unit(numeral: Numeral, example: Example) -> Fraction | None:
+    """To a question that asks in millions, "5 million" is 5."""
+    return numeral.in_magnitudes() if numeral.magnitude and numeral.magnitude in input_text(example).lower() else None
+
+
+def _together(first: _Reading, second: _Reading) -> _Reading:
+    return second if first.numeral.value == second.numeral.value else _unclear(f"{first.written} or {second.written}")
+
+
 def _stated(text: str, point: str) -> Iterator[tuple[Statement, _Reading]]:
+    claimed = None
     for statement in statements(text):
         said = text[statement.end : statement.end + REACH]
+        if (denial := _NOT.match(said)) and (denied := _numeral_at(said, denial.end())):
+            if read(denied, point).value == claimed:  # The answer takes back what it has stated.
+                yield statement._replace(final=True), _unclear(said[: denied.end()])
+            continue
         if statement.marker == "boxed":
             found = _boxed(said[: closing(said, 0)], point)
+            if _is_denied(text, statement.start, statement.end + closing(said, 0)):
+                continue
         else:
             found = _leading(said, point, statement) or _in_words(said)
             if not found and statement.marker != "####" and (statement.final or _BEFORE_AN_ASIDE.match(said)):
                 found = _in_sentence(said, point)
         if found:
+            claimed = found.numeral.value
             yield statement, found
 
 
@@ -142,9 +175,10 @@ def _boxed(content: str, point: str) -> _Reading | None:
 def _leading(said: str, point: str, statement: Statement) -> _Reading | None:
     """The number that a statement begins with, or the result of the sum that it begins with."""
     start = _LEAD_IN.match(said).end()  # type: ignore[union-attr]
-    match = next(numerals(said, start), None)
-    if match is None or match.start() != start:
+    if (match := _numeral_at(said, start)) is None:
         return None
+    if (other := _next_in_list(said, match)) and read(other, point).value != read(match, point).value:
+        return _unclear(said[start : other.end()])
     if match.end() == len(said):
         return _whole(said, match, point)
     on_next_line = "\n" in said[:start]
@@ -182,21 +216,63 @@ def _in_sentence(said: str, point: str) -> _Reading | None:
 def _last(text: str, point: str) -> _Reading | None:
     if not (match := last_numeral(text)):
         return None
+    if _is_list(text, point):
+        return _unclear(text)
     near = max(match.start() - _HEDGE_REACH, 0)
+    if _is_denied(text, *match.span()):
+        return _instead(text[near : match.end()], match, point)
+    earlier_ones = list(numerals(text, near, match.start()))[-2:]
+    if len(earlier_ones) == 2 and all(_next_in_list(text, earlier) for earlier in earlier_ones):
+        return _unclear(text[earlier_ones[0].start() : match.end()])
     if span := _BETWEEN.search(text, near, match.start()):
         return _unclear(span[0] + match[0])
-    if " or " in text[near : match.start()]:
-        for earlier in numerals(text, near, match.start()):
+    if earlier_ones and _EITHER.search(text, near, match.start()):
+        for earlier in earlier_ones:
             if (other := _other_guess(text, earlier, point)) and other.start() == match.start():
                 return _unclear(text[earlier.start() : match.end()])
     return _whole(text, match, point)
 
 
+def _is_list(text: str, point: str) -> bool:
+    """Whether the text holds nothing but numbers, which differ. `30-6` is a sum and no list."""
+    if not _ONLY_NUMBERS.fullmatch(text) or re.search(r"\d ?[-*] ?\d", text):
+        return False
+    return len({read(match, point).value for match in numerals(text)}) > 1
+
+
+def _numeral_at(text: str, start: int) -> re.Match[str] | None:
+    match = next(numerals(text, start, start + REACH), None)
+    return match if match and match.start() == start else None
+
+
+def _next_in_list(text: str, match: re.Match[str]) -> re.Match[str] | None:
+    """The 19 of "18, 19, 20", but not the 9 of "18, 9 from each box" or of "18, 9 * 2"."""
+    other = (joint := _NEXT_IN_LIST.match(text, match.end())) and _numeral_at(text, joint.end())
+    return (
+        other if other and _ENDS_AN_ITEM.match(text, other.end()) and not _OPERATOR.match(text, other.end()) else None
+    )
+
+
+def _is_denied(text: str, start: int, end: int) -> bool:
+    return bool(_DENIAL.search(text, max(start - _HEDGE_REACH, 0), start) or _REJECTION.match(text, end))
+
+
+def _instead(words: str, denied: re.Match[str], point: str) -> _Reading:
+    """The 18 of "It is 18, not 17". A number of an earlier sentence is only working."""
+    sentence = re.split(r"[.!?] |[\n。]", words)[-1]
+    *earlier, _ = list(numerals(sentence)) or [denied]
+    if earlier and read(earlier[-1], point).value != read(denied, point).value:
+        return _whole(sentence, earlier[-1], point)
+    return _unclear(sentence)
+
+
 def _whole(text: str, match: re.Match[str], point: str) -> _Reading:
-    """The number, unless it is part of something larger: a root, a range, or one of two guesses."""
+    """The number, unless it is part of something larger: a root, a range, a denial, or one of two guesses."""
     start, end = match.span()
     if _IRRATIONAL_BEFORE.search(text, max(start - 6, 0), start) or _IRRATIONAL_AFTER.match(text, end):
         return _unclear(text[max(start - 6, 0) : end + 8])
+    if _is_denied(text, start, end):
+        return _unclear(text[max(start - 12, 0) : end + 12])
     if other := _other_guess(text, match, point):
         return _unclear(text[start : other.end()])
     return _Reading(read(match, point), match[0])
@@ -205,8 +281,7 @@ def _whole(text: str, match: re.Match[str], point: str) -> _Reading:
 def _other_guess(text: str, match: re.Match[str], point: str) -> re.Match[str] | None:
     if not (hedge := _HEDGE.match(text, match.end(), match.end() + _HEDGE_REACH)):
         return None
-    other = next(numerals(text, hedge.end(), hedge.end() + _HEDGE_REACH), None)
-    if other and other.start() == hedge.end() and _same_unit(text, match, other):
+    if (other := _numeral_at(text, hedge.end())) and _same_unit(text, match, other):
         return other if read(other, point).value != read(match, point).value else None
     return None
 
@@ -215,10 +290,12 @@ def _same_unit(text: str, first: re.Match[str], second: re.Match[str]) -> bool:
     """A text like "90 minutes or 1.5 hours" says one thing twice, where "5 or 6 days" guesses."""
     units = [re.match(r" ?(%|[a-z]*)", text[match.end() : match.end() + 20]) for match in (first, second)]
     before, after = (unit[1] if unit else "" for unit in units)
-    return before == after or (before in ("", "or", "to") and after != "%")
+    return before == after or ((before in ("", "to") or bool(_EITHER.match(text, first.end() + 1))) and after != "%")
 
 
 def _in_words(text: str) -> _Reading | None:
+    if signs := _IN_SIGNS.match(text):
+        return _Reading(Numeral(counted(signs[1])), signs[0])
     if not (match := _IN_WORDS.match(text)):
         return None
     value = sum(_WORDS.get(word.lower(), 0) for word in match.groups() if word)

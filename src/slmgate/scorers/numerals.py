@@ -8,13 +8,24 @@ from fractions import Fraction
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from slmgate.scorers.languages import MAGNITUDES, any_of
+
 if TYPE_CHECKING:
     from babel import Locale
 
-MAGNITUDES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-CURRENCY = r"[$€£¥₹]"
+CURRENCY = r"[$€£¥₹₩₽₺₫]"
 
 _MAX_CHARACTERS = 100
+# Chinese, Japanese and Korean count in ten thousands: 3万5千 is 35,000.
+_MYRIADS = dict.fromkeys("万萬만", 10**4) | dict.fromkeys("亿億억", 10**8) | {"兆": 10**12}
+_PLACES = {"十": 10, "百": 100, "백": 100, "千": 1000, "천": 1000}
+_DIGIT_SIGNS = dict(zip("零〇一二两三四五六七八九", [0, 0, 1, 2, 2, 3, 4, 5, 6, 7, 8, 9], strict=True))
+# Not where the sign opens another word, as in 千克 (kilogram) or 만큼 (as much as).
+_COUNTER = rf"[{''.join([*_MYRIADS, *_PLACES])}](?![克瓦卡焦帕赫字큼]|(?<=千)米|(?<=百)分)"
+_COUNTED = (
+    rf"(?:\d{{1,4}}+(?:[.,]\d{{1,4}}+)?\ ?(?:{_COUNTER}){{1,3}}(?:(?<=[만억천])\ (?=\d))?){{1,8}}(?:\d(?:,?\d){{0,3}})?"
+)
+IN_SIGNS = rf"[{''.join([*_DIGIT_SIGNS, '十'])}](?:[{''.join(_DIGIT_SIGNS)}]|{_COUNTER}){{0,20}}+"
 _VULGAR = "[¼-¾⅐-⅞]"
 _EXPONENT = r"\ ?\^\ ?[{(]?(?P<NAME>[-+]?\d++)[})]?"
 _NUMERAL = re.compile(
@@ -22,6 +33,7 @@ _NUMERAL = re.compile(
     (?P<minus>(?<![A-Za-z\d)\]%-])-(?:{CURRENCY}\ ?)?)?
     (?<![\d^_])(?<!\^[{{(-])(?:(?<![A-Za-z])|(?<=\dx)|(?<=USD|EUR|GBP|CHF|usd|eur|gbp|chf))
     (?: (?P<other>\d++(?::\d++)++|\d++/\d++/\d++|\d{{4}}-\d\d-\d\d)
+      | (?P<counted>{_COUNTED})
       | (?:(?P<whole>\d++)(?:\ and\ |\ ?))??
         (?: (?<!\d)(?P<over>\d++)/(?P<under>\d++)(?![.,]\d)
           | \\[dt]?frac\{{(?P<tex_over>-?\d++)\}}\{{(?P<tex_under>\d++)\}}
@@ -31,11 +43,11 @@ _NUMERAL = re.compile(
           | \ ?(?:[x×*·]|\\times|\\cdot)\ ?10{_EXPONENT.replace("NAME", "times_ten")}
           | {_EXPONENT.replace("NAME", "power")} )?
     )
-    (?:\ (?P<magnitude>{"|".join(MAGNITUDES)})\b)?""",
+    (?:\ (?P<magnitude>{any_of(list(MAGNITUDES))}))?""",
     re.X,
 )
 _SPELLINGS = {"−": "-", "–": "-", "⁄": "/", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "{,}": ",", ",\\!": ","}
-_SPELLINGS |= {"\\,": " ", "\\$": "$", "\\%": "%"}
+_SPELLINGS |= {"\\,": " ", "\\$": "$", "\\%": "%", "٫": ".", "٬": ",", "．": ".", "－": "-"}
 _SIGN_IN_WORDS = re.compile(r"(?:\b[Nn]egative|(?:^|(?<=\bis )|(?<=[:=] ))minus) (?=\d)")
 _UNIT = r"[^\d()<>≤≥~+-]{0,12}"
 _BEFORE_AMOUNT = re.compile(
@@ -49,6 +61,12 @@ class Numeral(NamedTuple):
 
     value: Fraction | None
     magnitude: str | None = None
+
+    def in_magnitudes(self) -> Fraction | None:
+        """5 for "5 million"."""
+        if self.value is None or self.magnitude is None:
+            return None
+        return self.value / (_MYRIADS.get(self.magnitude) or MAGNITUDES[self.magnitude])
 
 
 def respelled(text: str) -> str:
@@ -75,11 +93,28 @@ def last_numeral(text: str) -> re.Match[str] | None:
 
 
 def read(match: re.Match[str], point: str = ".") -> Numeral:
+    word = match["magnitude"] and match["magnitude"].lower()
     try:
-        value = _value(match, point) * MAGNITUDES.get(match["magnitude"], 1) * (-1 if match["minus"] else 1)
+        value = _value(match, point) * MAGNITUDES.get(word, 1) * (-1 if match["minus"] else 1)
     except (ValueError, ZeroDivisionError):
         return Numeral(None)
-    return Numeral(value, match["magnitude"])
+    return Numeral(value, word or (match[0][-1] if match[0][-1] in _MYRIADS else None))
+
+
+def counted(written: str) -> Fraction:
+    """The value of a number with signs for its places, such as 3万5千, 1억 2000만 or 十八."""
+    total = group = digits = Fraction(0)
+    # One digit at the end takes the next place down: 1万2 is 12,000.
+    clipped = re.search(r"([万萬千百])[1-9一二三四五六七八九]$", written)
+    for part in re.findall(r"\d[\d.,]*|\S", written):
+        if part in _MYRIADS:
+            counts, group, digits = group + digits, Fraction(0), Fraction(0)
+            total = total + counts * _MYRIADS[part] if counts else total * _MYRIADS[part]
+        elif part in _PLACES:
+            group, digits = group + (digits or 1) * _PLACES[part], Fraction(0)
+        else:
+            digits = digits * 10 + _DIGIT_SIGNS[part] if part in _DIGIT_SIGNS else _decimal(part, ".")
+    return total + group + digits * ((_MYRIADS | _PLACES)[clipped[1]] // 10 if clipped else 1)
 
 
 def amount(value: Any, point: str = ".") -> Fraction | None:
@@ -134,6 +169,8 @@ def decimal_point(locale: str | None) -> str:
 def _value(match: re.Match[str], point: str) -> Fraction:
     if match["other"] or len(match[0]) > _MAX_CHARACTERS:
         raise ValueError
+    if match["counted"]:
+        return counted(match["counted"])
     if digits := match["digits"]:
         value = _decimal(digits, point)
         if exponent := match["ten"] or match["times_ten"] or match["power"]:

@@ -13,6 +13,7 @@ from msgspec import Meta
 from slmgate.errors import ConfigError
 from slmgate.records import SCORE, Example, Score
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
+from slmgate.scorers.sibling_modules import SiblingModules
 from slmgate.scorers.text import shown
 from slmgate.settings import suggest
 
@@ -37,7 +38,7 @@ class PythonSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class Python(Scorer):
-    version = 1
+    version = 2
     Settings = PythonSettings
     settings: PythonSettings
 
@@ -46,6 +47,7 @@ class Python(Scorer):
         file, _, self._name = settings.function.rpartition(":")
         sources = [context.read(written) for written in (file, *settings.files)]
         self._hashes = [hashlib.sha256(source).hexdigest() for source in sources]
+        self._siblings = SiblingModules(context.place.path(file).parent)
         self._function = self._load(file, sources[0])
 
     def manifest(self) -> dict[str, Any]:
@@ -60,7 +62,7 @@ class Python(Scorer):
     def score(self, example: Example, answer: Answer) -> Score | Unscored:
         row = {**example.extra, "id": example.id, "input": example.input, "expected": example.expected}
         row |= {"slices": example.slices, "output_tool_calls": answer.tool_calls}
-        with redirect_stdout(sys.stderr):  # Standard output is for results.
+        with self._siblings.importable(), redirect_stdout(sys.stderr):  # Standard output is for results.
             returned = self._function(answer.text, _copied(row))
         values: dict[str, Any] = dict(returned) if isinstance(returned, Mapping) else {SCORE: returned}
         extracted, reason, failure = (values.pop(key, None) for key in _WORDS)
@@ -78,10 +80,8 @@ class Python(Scorer):
         module = ModuleType(f"slmgate_scorer_{self._hashes[0][:12]}")
         module.__file__ = str(path)
         sys.modules[module.__name__] = module
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
         try:
-            with redirect_stdout(sys.stderr):
+            with self._siblings.importable(), redirect_stdout(sys.stderr):
                 exec(compile(source, path, "exec"), module.__dict__)
         except (Exception, SystemExit) as error:
             raise ConfigError(f"{self.context.place}: {file} does not load: {type(error).__name__}: {error}") from None

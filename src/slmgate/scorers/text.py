@@ -1,4 +1,4 @@
-"""Reading a model's text: its reasoning, its run-on turns, and the differences that do not count."""
+"""Reading a model's text: its answer, its run-on turns, and the differences that do not count."""
 
 import json
 import re
@@ -7,45 +7,47 @@ from typing import Any, Literal
 
 from slmgate.records import Example, Generation, Score
 from slmgate.scorers.base import Answer, expected_of
+from slmgate.scorers.languages import column
+from slmgate.scorers.reasoning import without_reasoning
 
 CORRECTION = re.compile(r"\b(?:wait|actually|correction|corrected|oops|sorry|mistake|on second thought)\b", re.I)
 
-_REASONING_TAG = re.compile(r"<(/?)think(?:ing)?>|\[(/?)THINK\]")
-_NEXT_TURN = re.compile(r"\n[ \t*#]{0,8}(?:Question|Q|Problem|User|Human|Frage)(?: ?\d{1,3})?\*{0,2}:")
+_NEXT_TURN = re.compile(
+    rf"\n[ \t*#【]{{0,8}}{column('question')}(?: ?\d{{1,3}})?\*{{0,2}}(?: ?[:：]|】)"
+    r"|<(?:\|im_start\||start_of_turn)>user"
+)
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 # Curly quotes and full-width forms. NFKC would also make 25 of a power such as 2⁵.
 _KEYBOARD = str.maketrans("‘’“”„«»", "''" + '"' * 5) | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 _RUN_OF_MARKS = re.compile(r"([^\w\s]{30})")  # Unicode sorts a longer run of accents in quadratic time.
 _SHOWN_CHARACTERS = 80
+_UNANSWERED = {
+    "context_overflow": ("the prompt does not fit the model's context", "context overflow"),
+    "content_filter": ("the server's content filter held the answer back", "content filter"),
+    "malformed_output": ("the server could not parse the model's output", "malformed output"),
+}
 
 
 def answer_of(generation: Generation) -> Answer | Score:
     """What there is to grade, or the 0 of a generation that never came to an answer."""
-    if generation.finish_reason == "context_overflow":
-        return Score(0.0, None, "the prompt does not fit the model's context", "context overflow")
-    text, unfinished = _without_reasoning(generation.text, generation.thinking)
-    if unfinished and not text and not generation.tool_calls:
+    if unanswered := _UNANSWERED.get(generation.finish_reason):
+        return Score(0.0, None, *unanswered)
+    text, unfinished, written_calls = without_reasoning(generation.text, generation.thinking)
+    tool_calls = generation.tool_calls or written_calls
+    if unfinished and not text and not tool_calls:
         return Score(0.0, None, "the output ends inside its reasoning", "unfinished reasoning")
-    return Answer(text, generation.tool_calls)
-
-
-def _without_reasoning(text: str, inside: bool) -> tuple[str, bool]:
-    kept: list[str] = []
-    start = 0
-    for tag in _REASONING_TAG.finditer(text):
-        closes = bool(tag[1] or tag[2])
-        if closes and not inside:
-            kept.clear()  # The template opened this block, so all before was reasoning.
-        elif not inside:
-            kept.append(text[start : tag.start()])
-        inside, start = not closes, tag.end()
-    if not inside:
-        kept.append(text[start:])
-    return "".join(kept).strip(), inside
+    return Answer(text, tool_calls)
 
 
 def turns(text: str) -> list[str]:
     """The text, split wherever the model goes on to ask itself another question."""
     return _NEXT_TURN.split(text)
+
+
+def ran_on(generation: Generation) -> bool:
+    """Whether the model answered, and then went on to ask itself another question."""
+    answer = answer_of(generation)
+    return isinstance(answer, Answer) and len(turns(answer.text)) > 1
 
 
 def composed(text: str, form: Literal["NFC", "NFKC"] = "NFC") -> str:
@@ -75,6 +77,12 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def spellings(gold: Any) -> list[str]:
+    """A gold value as text. A table with a blank cell saves the whole number 51 as `51.0`, so that is both."""
+    text = as_text(gold).strip()
+    return [text[:-2], text] if _WHOLE_FLOAT.fullmatch(text) else [text]
+
+
 def expected_texts(example: Example) -> list[str]:
     """The right answers of an example whose `expected` is one text or a list of alternatives."""
     expected = expected_of(example)
@@ -84,7 +92,7 @@ def expected_texts(example: Example) -> list[str]:
     for value in expected if isinstance(expected, list) and expected else [expected]:
         if not isinstance(value, str | int | float) or value == "":
             raise ValueError(f"`expected` is {shown(expected)}, not a text or a list of texts")
-        texts.append(as_text(value).strip())
+        texts += spellings(value)
     return texts
 
 

@@ -1,5 +1,6 @@
 """Tool calls: the right tools, with arguments that are valid and right."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
@@ -28,13 +29,14 @@ class ToolCallsSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class ToolCalls(Scorer):
-    version = 1
+    version = 2
     Settings = ToolCallsSettings
     settings: ToolCallsSettings
 
     def __init__(self, settings: ToolCallsSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._matcher = Matcher(settings.arguments, context.place / "arguments")
+        self._has_tools = any(example.extra.get("tools") for example in context.examples)
         self._executor = settings.execute and Executor(settings.execute, context)
 
     def manifest(self) -> dict[str, Any]:
@@ -45,6 +47,8 @@ class ToolCalls(Scorer):
 
     def validate(self, example: Example) -> None:
         tools = _tools(example)
+        if not tools and not self._has_tools:
+            raise ValueError("it has no list of `tools`")
         for name, parameters in tools.items():
             try:
                 _schema(msgspec.json.encode(parameters))
@@ -166,9 +170,9 @@ def _schema(encoded: bytes) -> Schema:
 
 
 def _tools(example: Example) -> Tools:
-    listed = example.extra.get("tools")
-    if not isinstance(listed, list) or not listed:
-        raise ValueError("it has no list of `tools`")
+    listed = example.extra.get("tools") or []
+    if not isinstance(listed, list):
+        raise ValueError(f"its `tools` are {shown(listed)}, not a list")
     tools = {}
     for tool in listed:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
@@ -180,6 +184,9 @@ def _tools(example: Example) -> Tools:
 
 def _gold(example: Example) -> list[Call]:
     expected = example.expected
+    # Among the rows of a tool dataset, one that offers no tools expects an answer in words.
+    if not example.extra.get("tools") and isinstance(expected, str) and not re.match(r'[\s[]*\{\s*"name"', expected):
+        return []
     try:
         expected = parse_json(expected) if isinstance(expected, str) else expected
         calls = [

@@ -39,7 +39,7 @@ def _refuse(uri: str) -> Any:
 class Validity(Scorer):
     """Gives `json_valid` and `schema_valid`. A task with a schema gets it unless a scorer of its own extends it."""
 
-    version = 1
+    version = 2
 
     def __init__(self, settings: ScorerSettings, context: Context) -> None:
         super().__init__(settings, context)
