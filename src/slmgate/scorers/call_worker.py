@@ -1,6 +1,7 @@
 """Runs one tool call: an order on standard input, a result on standard output. It imports no slmgate."""
 
 import dataclasses
+import inspect
 import json
 import math
 import os
@@ -25,14 +26,18 @@ def limit(seconds: float, memory_mb: int) -> None:
             resource.setrlimit(kind, (bound, bound))
 
 
-def call(file: str, name: str, arguments: dict[str, Any]) -> Any:
+def call(file: str, name: str, arguments: dict[str, Any], state: dict[str, Any]) -> Any:
     functions = runpy.run_path(file)
     if not name:
         return None
     identifier = name.replace(".", "_").replace("-", "_")
     if identifier not in functions:
         raise NameError(f"{file} has no function {identifier}")
-    return functions[identifier](**arguments)
+    function = functions[identifier]
+    with suppress(ValueError):  # Some built-in functions have no signature.
+        if "_state" in inspect.signature(function).parameters:
+            arguments = arguments | {"_state": state}
+    return function(**arguments)
 
 
 def plain(value: Any) -> Any:
@@ -49,8 +54,8 @@ def main() -> None:
     with os.fdopen(os.dup(1), "w") as reply:
         os.dup2(2, 1)  # What the function prints is not its result.
         try:
-            result = call(order["file"], order["name"], order["arguments"])
-            reply.write(json.dumps({"result": result}, default=plain, allow_nan=False))
+            result = call(order["file"], order["name"], order["arguments"], order["state"])
+            reply.write(json.dumps({"result": result, "state": order["state"]}, default=plain, allow_nan=False))
         except BaseException as error:
             reply.write(json.dumps({"error": f"{type(error).__name__}: {error}"[:300].rstrip(": ")}))
 

@@ -44,6 +44,8 @@ class Executor:
     """Each distinct call runs once, in a new scratch folder that holds copies of the named files."""
 
     def __init__(self, settings: Execution, context: Context) -> None:
+        if not hasattr(os, "killpg"):
+            raise ConfigError(f"{context.place}: `execute` needs Linux or macOS, to limit what a call can use.")
         self._settings = settings
         home = context.place.path(settings.file).parent
         self._files: dict[Path, bytes] = {}
@@ -67,12 +69,17 @@ class Executor:
 
     def run(self, name: str, arguments: dict[str, Any]) -> Any:
         """The function's result as JSON values, or `Failed`. An empty name only loads the file."""
-        order = {"file": str(next(iter(self._files))), "name": name, "arguments": arguments}
+        return self.run_with_state(name, arguments, {})[0]
+
+    def run_with_state(self, name: str, arguments: dict[str, Any], state: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The result, and the state as the function left its `_state` parameter. A call that fails changes nothing."""
+        order = {"file": str(next(iter(self._files))), "name": name, "arguments": arguments, "state": state}
         limits = {"seconds": self._settings.seconds, "memory_mb": self._settings.memory_mb}
         key = msgspec.json.encode(order | limits)
         if key not in self._results:
             self._results[key] = self._run(key)
-        return self._results[key]
+        reply = self._results[key]
+        return (reply, state) if isinstance(reply, Failed) else reply
 
     @classmethod
     def same(cls, wanted: Any, result: Any) -> bool:
@@ -122,8 +129,8 @@ class Executor:
 
 def _result(reply: str, status: int) -> Any:
     with suppress(NoJsonError, KeyError, TypeError):
-        told = parse_json(reply)
-        return Failed(str(told["error"])) if "error" in told else told["result"]
+        sent = parse_json(reply)
+        return Failed(str(sent["error"])) if "error" in sent else (sent["result"], sent["state"])
     return Failed(f"its process ended with status {status} and no result")
 
 
