@@ -29,8 +29,15 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def trained_context(self) -> int | None:
-        config = self.config.get("text_config") or self.config
-        return config.get("max_position_embeddings") or config.get("n_positions")
+        return trained_context(self.config)
+
+    @property
+    def saved_dtype(self) -> str:
+        """A model with an image encoder may name its dtype only in `text_config`."""
+        configs = (self.config, self.config.get("text_config") or {})
+        return next(
+            (config[key] for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), "float32"
+        )
 
     @property
     def chat_template(self) -> str | None:
@@ -52,6 +59,12 @@ class Checkpoint(Struct, frozen=True):
             "adapter_sha256": weights_sha256(self.adapter) if self.adapter else None,
             "tokenizer_sha256": folder_sha256(self.tokenizer, TOKENIZER_FILES),
         }
+
+
+def trained_context(config: dict[str, Any]) -> int | None:
+    """The context length in a model's config."""
+    text = config.get("text_config") or config
+    return text.get("max_position_embeddings") or text.get("n_positions")
 
 
 def find_checkpoint(

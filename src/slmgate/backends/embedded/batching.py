@@ -1,18 +1,25 @@
-"""Decodes many sequences together behind one shared prefix, refilling a slot as soon as it is free."""
+"""Feeds many sequences together, and starts the next one as soon as another has finished."""
 
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import TypeVar, cast
 
-from slmgate.backends.embedded.engine import Engine, Feed, cache_tokens, common_length
-from slmgate.backends.embedded.sampling import Answer
+from slmgate.backends.embedded.engine import Engine, Feed
+from slmgate.backends.embedded.prefix_tree import Branch, PrefixTree
+from slmgate.backends.embedded.work import Work
 from slmgate.records import Request
+
+AnyWork = TypeVar("AnyWork", bound=Work)
+
+_LOGIT_ROWS = 256  # Each is as wide as the vocabulary.
+_LOOK_AHEAD = 128
+_TOKENS_WORTH_WAITING_FOR = 4
 
 
 @dataclass
 class Job:
-    """`room` is the most tokens that its answer may have."""
+    """A request with its prompt. `room` is the most tokens that its answer may have."""
 
     index: int
     request: Request
@@ -20,71 +27,76 @@ class Job:
     room: int
 
 
-@dataclass
-class Running:
-    job: Job
-    answer: Answer
-    unfed: list[int]
-    past: int = 0
-    started: float = field(default_factory=time.perf_counter)
-    first_token_at: float = 0.0
+class Scheduler:
+    """Runs work on an engine, which it empties first. Computed prefixes are kept from one `run` to the next."""
 
-
-class Batch:
-    def __init__(self, engine: Engine, jobs: Sequence[Job], *, context: int, slots: int, step_tokens: int) -> None:
+    def __init__(self, engine: Engine, *, context: int, concurrency: int, step_tokens: int) -> None:
+        self.concurrency = concurrency
         self._engine = engine
+        self._capacity = engine.reset(concurrency, context)
+        self._tree = PrefixTree(engine, self._capacity)
         self._step_tokens = step_tokens
-        # Each sequence keeps a token of its own, whose logits start its answer.
-        self._shared = min(min(common_length(jobs[0].prompt, job.prompt), len(job.prompt) - 1) for job in jobs)
-        self._waiting = deque(sorted(jobs, key=self._size, reverse=True))
-        self._room = cache_tokens(context, slots) - self._shared
-        self._slots = min(slots, len(jobs))
-        self._running: dict[int, Running] = {}
-        self._slot_size = 0
-        engine.reserve(self._slots, 0)
-        self.cached_tokens = engine.hold(jobs[0].prompt[: self._shared])
 
-    def __iter__(self) -> Iterator[Running]:
-        """Yields each sequence as it finishes. The order of work follows from the jobs alone."""
-        while self._waiting or self._running:
-            self._admit()
-            feeds = self._feeds()
-            logits = self._engine.step(feeds)
-            for row, feed in enumerate(feed for feed in feeds if feed.outputs):
-                running = self._running[feed.slot]
-                running.answer.extend(logits[row])
-                running.unfed = running.answer.tokens[-1:]
-                running.first_token_at = running.first_token_at or time.perf_counter()
-                if running.answer.finish_reason:
-                    yield self._running.pop(feed.slot)
+    def run(self, works: Sequence[AnyWork]) -> Iterator[AnyWork]:
+        """Yields each work as it finishes. The order never depends on timing, so a run can be repeated."""
+        # In sorted order, work with a common prefix runs together, and the prefix can be dropped afterwards.
+        waiting: list[Work] = sorted(works, key=_tokens)
+        prefixes = self._tree.prefixes_to_save(waiting)
+        waiting, internal = sorted([*prefixes, *waiting], key=_tokens), set(prefixes)
+        while self._admit(waiting):
+            yield from (cast(AnyWork, work) for work in self._step() if work not in internal)
 
-    def _size(self, job: Job) -> int:
-        return len(job.prompt) - self._shared + job.room
+    def _admit(self, waiting: list[Work]) -> bool:
+        """Starts waiting work until the next step is full. Returns whether anything is running."""
+        place = 0
+        while place < min(len(waiting), _LOOK_AHEAD) and self._has_room():
+            work = waiting.pop(place)
+            source, length = self._tree.source(work)
+            if length == len(work.tokens):
+                continue  # This prefix is saved already.
+            if self._tree.coming(work) - length >= _TOKENS_WORTH_WAITING_FOR:
+                waiting.insert(place, work)
+                place += 1
+            elif self._tree.start(work, source, length, waiting):
+                work.cached_tokens, work.started = length, time.perf_counter()
+            else:
+                waiting.insert(place, work)
+                break
+        return bool(self._tree.running)
 
-    def _admit(self) -> None:
-        """Longest first. Slots are equal in size, so they are cut anew once twice as many would fit."""
-        if not self._waiting:
-            return
-        size = self._size(self._waiting[0])
-        if not self._slot_size or min(self._slots, self._room // size) >= 2 * (self._room // self._slot_size):
-            if self._running:
-                return
-            self._slot_size = size
-            self._engine.reserve(min(self._slots, self._room // size), size)
-        for slot in range(min(self._slots, self._room // self._slot_size)):
-            if self._waiting and slot not in self._running:
-                job = self._waiting.popleft()
-                self._running[slot] = Running(
-                    job, Answer(self._engine, job.request, job.room), job.prompt[self._shared :]
-                )
+    def _has_room(self) -> bool:
+        running = self._tree.running
+        return len(running) < self._capacity.running and sum(map(_unfed, running)) < self._step_tokens
 
-    def _feeds(self) -> list[Feed]:
-        """A token for each answer under way, then as much of the prompts as one step takes."""
-        feeds, left = [], self._step_tokens
-        for slot, running in sorted(self._running.items(), key=lambda item: (len(item[1].unfed), item[0])):
-            tokens, running.unfed = running.unfed[:left], running.unfed[left:]
-            if tokens:
-                feeds.append(Feed(slot, tokens, running.past, outputs=int(not running.unfed)))
-                running.past += len(tokens)
-                left -= len(tokens)
-        return feeds
+    def _step(self) -> list[Work]:
+        """Feeds a token for each answer in progress, then as much of the prompts as fits. Returns the finished work."""
+        parts: list[tuple[Branch, Work, Feed]] = []
+        tokens_left, rows_left = self._step_tokens, _LOGIT_ROWS
+        for branch in sorted(self._tree.running, key=lambda branch: (_unfed(branch), branch.number)):
+            work = cast(Work, branch.work)
+            outputs_from = max(work.first_output, branch.fed)
+            end = min(len(work.tokens), branch.fed + tokens_left, outputs_from + rows_left)
+            if end > branch.fed:
+                feed = Feed(branch.number, work.tokens[branch.fed : end], branch.fed, max(end - outputs_from, 0))
+                parts.append((branch, work, feed))
+                tokens_left -= len(feed.tokens)
+                rows_left -= feed.outputs
+        logits = self._engine.step([feed for _, _, feed in parts])
+        finished, row = [], 0
+        for branch, work, feed in parts:
+            branch.fed += len(feed.tokens)
+            if feed.outputs:
+                work.read(logits[row : row + feed.outputs], branch.fed - feed.outputs)
+                row += feed.outputs
+            if not _unfed(branch):
+                self._tree.finish(branch)
+                finished.append(work)
+        return finished
+
+
+def _tokens(work: Work) -> list[int]:
+    return work.tokens
+
+
+def _unfed(branch: Branch) -> int:
+    return len(branch.tokens) - branch.fed

@@ -24,9 +24,36 @@ def versions(extra: str, *packages: str) -> dict[str, str]:
 
 
 def default_threads() -> int:
-    """One to a physical core that this process may use."""
+    """One for each physical core that this process may use, within its container's CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return min(allowed, psutil.cpu_count(logical=False) or allowed, cpu_quota() or allowed)
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The whole CPUs that Linux's control groups allow this process, or None if there is no limit.
+
+    A thread above the quota is paused, and all the others then wait for it. So a fraction is rounded down.
+    """
+    quotas = []
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, group = [*line.split(":", 2), "", ""][:3]
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A parent's limit holds too. In a container, the container's own group is often mounted as the top one.
+        for parent in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            folder = root / "sys/fs/cgroup" / controllers / parent
+            version_1 = _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+            limit = _words(folder / "cpu.max") or version_1
+            if len(limit) == 2 and limit[0].isdigit():
+                quotas.append(max(int(limit[0]) // int(limit[1]), 1))
+    return min(quotas, default=None)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
 
 
 def find_gpu(probe: str, package: str) -> str:

@@ -1,4 +1,4 @@
-"""llama.cpp as an engine. In its unified cache a slot refers to the prefix's cells and copies none."""
+"""llama.cpp as an engine. In its unified cache a fork refers to its source's cells and copies none."""
 
 import ctypes
 import os
@@ -11,12 +11,14 @@ from typing import Any
 import llama_cpp as llama
 import numpy as np
 
-from slmgate.backends.embedded.engine import Feed, Logits, cache_tokens, common_length
+from slmgate.backends.embedded.engine import Capacity, Feed, Logits, Reuse, cache_tokens
 from slmgate.backends.embedded.loaded import Loaded
 from slmgate.errors import DataError
 from slmgate.records import Identity
 
-_PREFIX_SEQUENCE = 0
+# Every token's attention scans the whole cache, so only a few finished sequences are kept in it.
+_SPARE_SEQUENCES = 4
+_MOST_SEQUENCES = 256
 _KV_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}  # ggml's own numbers
 
 
@@ -45,9 +47,10 @@ class LlamaEngine:
         self.special_tokens = {name: self.decode([token]) for name, token in named.items() if token >= 0}
         self._batch = llama.llama_batch_init(settings["batch_tokens"], 0, 1)
         self._context: Any = None
-        self._sequences = 0
-        self._prefix: list[int] = []
-        self.reserve(1, 0)
+        self._capacity: Capacity | None = None
+        recurrent = llama.llama_model_is_recurrent(self._model) or llama.llama_model_is_hybrid(self._model)
+        self.reuse: Reuse = "whole" if recurrent else "any"
+        self.reset(1, settings["context"])
 
     def encode(self, text: str) -> list[int]:
         data = text.encode()
@@ -66,47 +69,38 @@ class LlamaEngine:
 
         return lltokenizer_from_vocab(self._vocab, eos_token=sorted(self.stop_tokens))
 
-    def reserve(self, slots: int, tokens_each: int) -> None:
-        # The size is settled with the empty reservation that starts a batch: a new context would lose the prefix.
-        sequences = 1 if slots == 1 else self._settings["concurrency"]
-        if sequences != self._sequences and not tokens_each:
-            self._open_context(sequences)
-        for slot in range(self._sequences):
-            llama.llama_memory_seq_rm(self._memory, slot + 1, -1, -1)
+    def reset(self, concurrency: int, context: int) -> Capacity:
+        sequences = min(concurrency + _SPARE_SEQUENCES, _MOST_SEQUENCES) if concurrency > 1 else 2
+        capacity = Capacity(concurrency, sequences, cache_tokens(context, concurrency), shares_memory=True)
+        if capacity != self._capacity:
+            self._open_context(capacity)
+        llama.llama_memory_clear(self._memory, False)
+        return capacity
 
-    def hold(self, prefix: list[int]) -> int:
-        kept = common_length(self._prefix, prefix)
-        if not llama.llama_memory_seq_rm(self._memory, _PREFIX_SEQUENCE, kept, -1):
-            llama.llama_memory_clear(self._memory, True)  # a recurrent state cannot be wound back
-            kept = 0
-        step = self._settings["batch_tokens"]
-        for start in range(kept, len(prefix), step):
-            self._decode([(_PREFIX_SEQUENCE, prefix[start : start + step], start, 0)])
-        self._prefix = prefix
-        return kept
+    def fork(self, source: int, target: int, length: int) -> None:
+        llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def drop(self, sequence: int) -> None:
+        llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
 
     def step(self, feeds: Sequence[Feed]) -> Logits:
-        for feed in feeds:
-            if feed.past == 0:
-                llama.llama_memory_seq_rm(self._memory, feed.slot + 1, -1, -1)
-                llama.llama_memory_seq_cp(self._memory, _PREFIX_SEQUENCE, feed.slot + 1, -1, -1)
-        # A processor attends in tiles of tokens. One that mixes many sequences has to read the whole cache.
+        # A CPU attends in tiles of tokens. One that mixes many sequences has to read the whole cache.
         groups = groupby(feeds, key=lambda feed: len(feed.tokens) > 1 and not self._settings["gpu_layers"])
         return np.concatenate([self._logits(list(group)) for _, group in groups])
 
     def _logits(self, feeds: Sequence[Feed]) -> Logits:
-        self._decode([(feed.slot + 1, feed.tokens, len(self._prefix) + feed.past, feed.outputs) for feed in feeds])
+        self._decode(feeds)
         if not (rows := sum(feed.outputs for feed in feeds)):
             return np.empty((0, self._vocab_size), np.float32)
         return np.ctypeslib.as_array(llama.llama_get_logits(self._context), (rows, self._vocab_size)).copy()
 
-    def _open_context(self, sequences: int) -> None:
+    def _open_context(self, capacity: Capacity) -> None:
         if self._context:
             llama.llama_free(self._context)
         settings, parameters = self._settings, llama.llama_context_default_params()
-        parameters.n_ctx = cache_tokens(settings["context"], sequences)
+        parameters.n_ctx = capacity.tokens
         parameters.n_batch = parameters.n_ubatch = settings["batch_tokens"]
-        parameters.n_seq_max = sequences + 1
+        parameters.n_seq_max = capacity.sequences
         parameters.kv_unified = True
         parameters.n_threads = parameters.n_threads_batch = settings["threads"]
         parameters.flash_attn_type = int(settings["flash_attention"])
@@ -116,12 +110,11 @@ class LlamaEngine:
         if not self._context:
             raise RuntimeError("llama.cpp cannot make a context with these settings")
         self._memory = llama.llama_get_memory(self._context)
-        self._sequences, self._prefix = sequences, []
+        self._capacity = capacity
 
-    def _decode(self, parts: Sequence[tuple[int, list[int], int, int]]) -> None:
-        """Each part is a sequence, its tokens, their first position, and how many of the last give logits."""
+    def _decode(self, feeds: Sequence[Feed]) -> None:
         batch, count = self._batch, 0
-        for sequence, tokens, position, outputs in parts:
+        for sequence, tokens, position, outputs in feeds:
             for offset, token in enumerate(tokens):
                 batch.token[count] = token
                 batch.pos[count] = position + offset

@@ -1,57 +1,71 @@
-"""A loaded model, inside its worker."""
+"""A loaded model whose logits slmgate reads: it generates, scores and times by running `Work`."""
 
 import time
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from slmgate.backends.base import Timing
-from slmgate.backends.embedded.batching import Batch, Job
-from slmgate.backends.embedded.engine import Engine, Feed, Logits
+from slmgate.backends.embedded.batching import AnyWork, Job, Scheduler
+from slmgate.backends.embedded.engine import Detokenizer, Engine, Logits
 from slmgate.backends.embedded.prompter import Prompter
+from slmgate.backends.embedded.sampling import Completion, Grammars
+from slmgate.backends.embedded.work import Generating, Recording
 from slmgate.errors import DataError
 from slmgate.records import Generation, Identity, Request
 
 
-class Loaded(Prompter):
-    def __init__(self, engine: Engine, identity: Identity, load_seconds: float) -> None:
-        super().__init__(engine, identity, load_seconds)
-        self.engine = engine
-        self._step_tokens: int = identity.settings["batch_tokens"]
+class Decoder(Prompter):
+    def __init__(self, vocabulary: Detokenizer, identity: Identity, load_seconds: float) -> None:
+        super().__init__(vocabulary, identity, load_seconds)
+        self._grammars = Grammars(vocabulary)
 
-    def _complete(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Generation]]:
-        for done in self._batch(jobs, self.identity.settings["concurrency"]):
-            generation = Generation(
-                text=done.answer.text,
-                finish_reason=done.answer.finish_reason or "stop",
-                completion_tokens=len(done.answer.tokens),
-                seconds=round(time.perf_counter() - done.started, 4),
-            )
-            yield done.job, generation
+    @abstractmethod
+    def _run(self, works: Sequence[AnyWork], concurrency: int, *, cold: bool = False) -> Iterator[AnyWork]:
+        """Yields each work as it finishes. `cold` forbids the use of anything that was computed earlier."""
 
     def time(self, request: Request, cold: bool) -> Timing | None:
-        self.engine.reserve(1, 0)
-        if cold:
-            self.engine.hold([])
+        list(self._run([], 1, cold=cold))  # Making room is not part of the request's time.
         started = time.perf_counter()
         if (job := self._job(0, request, self.render(request))) is None:
             return None
-        batch = self._batch([job], slots=1)
-        (done,) = batch
+        (done,) = self._run([self._generating(job)], 1)
         first, last = done.first_token_at - started, time.perf_counter() - started
-        return Timing(first, last, len(job.prompt), len(done.answer.tokens), batch.cached_tokens)
+        return Timing(first, last, len(job.prompt), len(done.completion.tokens), done.cached_tokens)
 
     def log_probabilities(self, tokens: list[int], start: int) -> Logits:
         if not 0 < start < len(tokens) <= self._context + 1:
             raise DataError(f"Cannot score from token {start} of {len(tokens)} in a context of {self._context}.")
-        own = tokens[start - 1 : -1]
-        self.engine.reserve(1, len(own))
-        self.engine.hold(tokens[: start - 1])
-        pieces = [(past, own[past : past + self._step_tokens]) for past in range(0, len(own), self._step_tokens)]
-        logits = np.concatenate([self.engine.step([Feed(0, piece, past, len(piece))]).copy() for past, piece in pieces])
-        logits -= logits.max(axis=1, keepdims=True)
-        logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        return logits
+        (done,) = self._run([Recording(tokens[:-1], start)], 1)
+        return np.concatenate(done.rows)
 
-    def _batch(self, jobs: Sequence[Job], slots: int) -> Batch:
-        return Batch(self.engine, jobs, context=self._context, slots=slots, step_tokens=self._step_tokens)
+    def _complete(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Generation]]:
+        works = {self._generating(job): job for job in jobs}
+        for done in self._run(list(works), self.identity.settings["concurrency"]):
+            yield works[done], done.completion.generation(done.started)
+
+    def _generating(self, job: Job) -> Generating:
+        return Generating(job.prompt, Completion(self._grammars, job.request, job.room))
+
+
+class Loaded(Decoder):
+    """A model behind an engine. `method` tells the user how the engine runs it."""
+
+    def __init__(self, engine: Engine, identity: Identity, load_seconds: float, method: str = "") -> None:
+        super().__init__(engine, identity, load_seconds)
+        self.engine = engine
+        self._method = method
+        self._scheduler: Scheduler | None = None
+
+    def method(self) -> str:
+        return self._method
+
+    def _run(self, works: Sequence[AnyWork], concurrency: int, *, cold: bool = False) -> Iterator[AnyWork]:
+        # A run that fails or is abandoned leaves sequences half fed, so only a complete one hands its scheduler on.
+        scheduler, self._scheduler = self._scheduler, None
+        if cold or scheduler is None or scheduler.concurrency != concurrency:
+            step_tokens = self.identity.settings["batch_tokens"]
+            scheduler = Scheduler(self.engine, context=self._context, concurrency=concurrency, step_tokens=step_tokens)
+        yield from scheduler.run(works)
+        self._scheduler = scheduler

@@ -24,6 +24,10 @@ class Prompter(ABC):
     def _complete(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Generation]]:
         """Yields each job as it finishes."""
 
+    def method(self) -> str:
+        """How the model is run, in a few words for the log, where a backend has more than one way."""
+        return ""
+
     def seconds_to_load(self) -> float:
         return self._load_seconds
 
@@ -56,5 +60,8 @@ class Prompter(ABC):
 
     def _job(self, index: int, request: Request, prompt: RenderedPrompt) -> Job | None:
         tokens = prompt.tokens or []
-        room = min(request.decoding.max_tokens, self._context - len(tokens))
+        room = self._room(request, len(tokens))
         return Job(index, request, tokens, room) if room > 0 else None
+
+    def _room(self, request: Request, prompt_tokens: int) -> int:
+        return min(request.decoding.max_tokens, self._context - prompt_tokens)

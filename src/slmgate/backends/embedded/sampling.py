@@ -1,14 +1,16 @@
-"""One answer as it grows, token by token. Both embedded runtimes sample here, so no default of theirs leaks in."""
+"""One answer as it grows, token by token. All embedded engines sample here, so no default of theirs leaks in."""
 
 import json
-from functools import cache
+import time
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from slmgate.backends.embedded.engine import Engine, Logits
+from slmgate.backends.embedded.engine import Detokenizer, Logits
 from slmgate.errors import ConfigError
-from slmgate.records import Decoding, FinishReason, Request
+from slmgate.records import Decoding, FinishReason, Generation, Request
 
 # Free white space would let a small model fill its token limit with it.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -27,54 +29,107 @@ def sample(logits: Logits, decoding: Decoding, random: np.random.Generator) -> i
     return int(order[(weights / noise).argmax()])
 
 
-@cache
-def _grammar_tokenizer(engine: Engine) -> Any:
-    return engine.grammar_tokenizer()
+def log_softmax(logits: Logits) -> Logits:
+    shifted: Logits = logits - logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
 
 
-@cache
-def _fresh_matcher(engine: Engine, schema: str | None, grammar: str | None) -> Any:
-    from llguidance import LLMatcher, grammar_from
+class Grammars:
+    """Compiles each schema or grammar once for one vocabulary."""
 
-    try:
-        compiled = LLMatcher.grammar_from_json_schema(schema, JSON_LAYOUT) if schema else None
-        matcher = LLMatcher(_grammar_tokenizer(engine), compiled or grammar_from("gbnf", grammar or ""), log_level=0)
-        problem = matcher.get_error()
-    except Exception as error:  # the GBNF reader raises plain exceptions
-        problem = str(error)
-    if problem:
-        raise ConfigError(f"The task's {'schema' if schema else 'grammar'} cannot constrain decoding: {problem}")
-    return matcher
+    def __init__(self, vocabulary: Detokenizer) -> None:
+        self.vocabulary = vocabulary
+        self._compiled = lru_cache(maxsize=64)(self._compile)
+
+    def matcher(self, request: Request) -> Any:
+        """A new matcher for the request, or None if its decoding is free."""
+        if request.schema is None and request.grammar is None:
+            return None
+        schema = None if request.schema is None else json.dumps(request.schema)
+        return self._compiled(schema, request.grammar).deep_copy()
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self.vocabulary.grammar_tokenizer()
+
+    def _compile(self, schema: str | None, grammar: str | None) -> Any:
+        from llguidance import LLMatcher, grammar_from
+
+        try:
+            compiled = LLMatcher.grammar_from_json_schema(schema, JSON_LAYOUT) if schema else None
+            matcher = LLMatcher(self._tokenizer, compiled or grammar_from("gbnf", grammar or ""), log_level=0)
+            problem = matcher.get_error()
+        except Exception as error:  # the GBNF reader raises plain exceptions
+            problem = str(error)
+        if problem:
+            raise ConfigError(f"The task's {'schema' if schema else 'grammar'} cannot constrain decoding: {problem}")
+        return matcher
 
 
-class Answer:
-    def __init__(self, engine: Engine, request: Request, room: int) -> None:
+class Completion:
+    """The tokens of one answer. `logprobs` are the model's own, before any temperature or grammar is applied."""
+
+    def __init__(self, grammars: Grammars, request: Request, room: int) -> None:
         self.tokens: list[int] = []
+        self.logprobs: list[float] | None = None
         self.finish_reason: FinishReason | None = None
-        self._engine = engine
+        self.room = room
+        self._grammars = grammars
+        self._vocabulary = grammars.vocabulary
+        self._request = request
         self._decoding = request.decoding
-        self._room = room
-        self._random = np.random.default_rng(request.seed)
-        self._matcher = None
-        if request.schema is not None or request.grammar is not None:
-            schema = None if request.schema is None else json.dumps(request.schema)
-            self._matcher = _fresh_matcher(engine, schema, request.grammar).deep_copy()
+        self._logits_width = 0
+        self._mask: NDArray[np.uint8] | None = None
 
     @property
     def text(self) -> str:
-        text = self._engine.decode([token for token in self.tokens if token not in self._engine.stop_tokens])
+        text = self._vocabulary.decode([token for token in self.tokens if token not in self._vocabulary.stop_tokens])
         return text[: min((text.find(stop) for stop in self._decoding.stop if stop in text), default=None)]
 
+    def generation(self, started: float) -> Generation:
+        """The finished answer. `started` is a reading of `time.perf_counter`."""
+        return Generation(
+            text=self.text,
+            finish_reason=self.finish_reason or "stop",
+            completion_tokens=len(self.tokens),
+            seconds=round(time.perf_counter() - started, 4),
+        )
+
     def extend(self, logits: Logits) -> None:
-        if self._matcher:
-            allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-            logits = np.where(allowed[: len(logits)], logits, -np.inf)
-        token = sample(logits, self._decoding, self._random)
+        """Samples the next token."""
+        self._logits_width = len(logits)
+        allowed = np.where(self._allowed(), logits, -np.inf) if self._matcher else logits
+        token = sample(allowed, self._decoding, self._random)
+        if self.logprobs is not None:
+            self.logprobs.append(float(log_softmax(logits)[token]))
         self.tokens.append(token)
-        if token in self._engine.stop_tokens or self._completes_grammar(token) or self._ends_in_stop_text():
+        self._mask = None
+        if token in self._vocabulary.stop_tokens or self._completes_grammar(token) or self._ends_in_stop_text():
             self.finish_reason = "stop"
-        elif len(self.tokens) >= self._room:
+        elif len(self.tokens) >= self.room:
             self.finish_reason = "length"
+        if self.finish_reason:
+            self._matcher = None  # It is large, and a run keeps all of its completions.
+
+    def extend_forced(self) -> None:
+        """Adds tokens for as long as the grammar allows only one. Any logits would give the same token."""
+        while self._matcher and self.logprobs is None and np.count_nonzero(self._allowed()) == 1:
+            self.extend(np.zeros(self._logits_width, np.float32))
+
+    @cached_property
+    def _matcher(self) -> Any:
+        return self._grammars.matcher(self._request)
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(self._request.seed)
+
+    def _allowed(self) -> NDArray[np.uint8]:
+        if self._mask is None:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._mask = np.unpackbits(bits, bitorder="little", count=self._logits_width)
+        return self._mask
 
     def _completes_grammar(self, token: int) -> bool:
         if not self._matcher:
@@ -87,5 +142,5 @@ class Answer:
         if not self._decoding.stop:
             return False
         longest = max(len(stop.encode()) for stop in self._decoding.stop)  # a token is a byte or more
-        tail = self._engine.decode(self.tokens[-longest - 1 :])
+        tail = self._vocabulary.decode(self.tokens[-longest - 1 :])
         return any(stop in tail for stop in self._decoding.stop)
