@@ -15,7 +15,7 @@ commands = typer.Typer()
 data = typer.Typer(help="Publish and inspect evaluation datasets.", no_args_is_help=True)
 commands.add_typer(data, name="data")
 
-File = Annotated[Path, Argument(metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Excel or Parquet.")]
+File = Annotated[Path, Argument(metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Excel, Parquet, Arrow or CoNLL.")]
 Name = Annotated[str, Option("--name", metavar="NAME", help="The dataset's name.")]
 Seed = Annotated[int, Option(help="The same seed draws the same examples.")]
 
@@ -24,7 +24,7 @@ Seed = Annotated[int, Option(help="The same seed draws the same examples.")]
 class Source:
     """How to read a file that does not say it itself."""
 
-    input: Annotated[str | None, Option("--input", metavar="COL", help="The column of inputs.")] = None
+    input: Annotated[str | None, Option("--input", metavar="COL", help="The column of inputs. A dot descends.")] = None
     expected: Annotated[str | None, Option("--expected", metavar="COL", help="The column of labels.")] = None
     slice: Annotated[list[str] | None, Option(metavar="COL", help="Gives slices COL:VALUE. Can be repeated.")] = None
     id: Annotated[str | None, Option("--id", metavar="COL", help="The column of ids.")] = None
@@ -61,6 +61,9 @@ def add(
     length_buckets: Annotated[
         str | None, Option(metavar="N,N,..", help="Add slices by input length, cut at these numbers of characters.")
     ] = None,
+    group: Annotated[
+        str | None, Option(metavar="KEY", help="Keep examples with the same value of KEY in the same split.")
+    ] = None,
     append: Annotated[bool, Option("--append", help="Keep the latest version's examples too.")] = False,
     json: Json = False,
 ) -> None:
@@ -70,7 +73,7 @@ def add(
     except ValueError:
         raise typer.BadParameter("give numbers, such as 100,400", param_hint="--length-buckets") from None
     published = slmgate.data_add(
-        file, name=name, heldout=heldout, length_buckets=edges, append=append, **source.options
+        file, name=name, heldout=heldout, length_buckets=edges, append=append, group=group, **source.options
     )
     emit(published, json, lazily("datasets", "show_published"))
 

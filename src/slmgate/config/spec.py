@@ -24,8 +24,23 @@ class PromptSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     grammar: str | None = None
 
 
+class ColumnsSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How a task reads its data: the options of `data add`, and the columns that it leaves unused on purpose."""
+
+    id: str | None = None
+    input: str | None = None
+    expected: str | None = None
+    slices: tuple[str, ...] = ()
+    header: tuple[str, ...] = ()
+    sheet: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    ignore: tuple[str, ...] = ()
+
+
 class TaskSpec(PromptSpec, frozen=True, kw_only=True):
     data: str
+    columns: ColumnsSpec = ColumnsSpec()
     schema: str | None = None
     allow_wrapping: bool = False
     scorers: tuple[str | dict[str, Any], ...] = ()

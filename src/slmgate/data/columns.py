@@ -14,7 +14,7 @@ EXPECTED_KEYS = ("expected", "gold", "answer")
 CHAT_KEYS = ("messages", "conversations")
 
 # Keys that shapes add to an example.
-RAW_INPUT = "raw_input"  # what `{{ input }}` is in a task's own prompt, where the input joins several columns
+RAW_INPUT = "input_column"  # what `{{ input }}` is in a task's own prompt, where the input joins several columns
 PART_OF = "part_of"  # the conversation that gave this example and others
 CALL = "call_number"  # which call of that conversation the example stops at; its last turn has none
 

@@ -3,7 +3,9 @@
 They follow from the examples, so a dataset that was released earlier gets them too.
 """
 
+import re
 from collections.abc import Callable, Sequence
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -28,7 +30,7 @@ class Presentation(NamedTuple):
 
     dataset: Dataset
     prompt: str | None
-    scorer: str | None
+    scorer: str | dict[str, Any] | None
     cluster: str | None
 
 
@@ -49,9 +51,7 @@ def present(dataset: Dataset, has_prompt: bool, scorers: Sequence[str]) -> Prese
     has_options = any(map(options_of, examples))
     # A task's own prompt may number the options, and its own scorer may want their text.
     by_letter = "choice" in scorers if scorers else not has_prompt
-    numbered = has_prompt and all(
-        isinstance(example.expected, str) and len(example.expected) < 2 for example in labelled
-    )
+    numbered = has_prompt and all(isinstance(e.expected, str) and len(e.expected) == 1 for e in labelled)
     letters = gold_letters(examples, dataset.label) if has_options and by_letter and not numbered else {}
     examples = [replace(e, expected=letters[e.id]) if e.id in letters else e for e in examples]
     if examples != dataset.examples:
@@ -62,12 +62,13 @@ def present(dataset: Dataset, has_prompt: bool, scorers: Sequence[str]) -> Prese
     return Presentation(dataset, *_defaults(examples, len(letters) == len(labelled) > 0), cluster)
 
 
-def _defaults(examples: list[Example], all_lettered: bool) -> tuple[str | None, str | None]:
+def _defaults(examples: list[Example], all_lettered: bool) -> tuple[str | None, str | dict[str, Any] | None]:
     golds = [example.expected for example in examples if example.expected is not None]
     if any(map(options_of, examples)):
         asks_letter = all(_is_letter(e.expected) for e in examples if options_of(e) and e.expected is not None)
         wanted = "letter of the right answer" if asks_letter else "right answer"
-        return _INPUT + _OPTIONS.replace("ANSWER", wanted), "choice" if all_lettered else None
+        scorer = {"type": "choice", "choices": ascii_uppercase[: max(len(options_of(e)) for e in examples)]}
+        return _INPUT + _OPTIONS.replace("ANSWER", wanted), scorer if all_lettered else None
     if golds and all("tokens" in example.extra and _is_spans(example.expected) for example in examples):
         types = ", ".join(sorted({str(span["type"]) for gold in golds for span in gold}))
         return _SPANS.replace("TYPES", types.replace("{", "{{ '{' }}")) + _INPUT, "spans"
@@ -99,8 +100,15 @@ def _full_input(example: Example, text: str) -> str:
     return text if passage in input_text(example) else f"{passage}\n\n{text}"
 
 
+def _unlisted_options(example: Example, text: str) -> str:
+    """Options that the input already lists are not listed again."""
+    pairs = zip(ascii_uppercase, options_of(example), strict=False)
+    listed = all(option in text and re.search(rf"\b{letter}\W+{re.escape(option)}", text) for letter, option in pairs)
+    return "" if listed else lettered_options(example)
+
+
 # What a prompt can use beside an example's own keys. Each is given the example and the text of its last turn.
 PROMPT_VARIABLES: dict[str, Callable[[Example, str], str]] = {
     "full_input": _full_input,
-    "lettered_options": lambda example, _: lettered_options(example),
+    "lettered_options": _unlisted_options,
 }

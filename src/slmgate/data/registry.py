@@ -30,6 +30,7 @@ class Notes(Struct, frozen=True, kw_only=True):
     heldout: float = 0.2
     length_buckets: tuple[int, ...] = ()
     task: dict[str, Any] | None = None
+    group: str | None = None
 
 
 class Meta(Notes, frozen=True, kw_only=True):

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from slmgate.data.chat import text_of
 from slmgate.data.hashing import content, content_hash
 from slmgate.data.registry import Notes, Registry
-from slmgate.data.selection import draw, question_key, spelt_alike
+from slmgate.data.selection import copy_key, question_key, spelt_alike
+from slmgate.data.splits import with_splits
 from slmgate.errors import DataError
 from slmgate.progress import log
 from slmgate.records import INCIDENT, Dataset, Example
@@ -33,7 +34,7 @@ class Draft:
         """The same content and notes as the latest version's make no new one."""
         notes = replace(self.notes, **{key: value for key, value in changed_notes.items() if value is not None})
         examples = _with_incidents(examples, self.previous)
-        examples = self._with_splits(examples, notes.heldout)
+        examples = with_splits(examples, self._released(), notes.heldout, notes.group)
         if notes.length_buckets:
             examples = [_with_length(example, notes.length_buckets) for example in examples]
         dataset = Dataset(self.name, self.previous.version, content_hash(examples), examples)
@@ -53,27 +54,18 @@ class Draft:
             path=str(self.registry.path(self.name, version)),
             heldout=sum(example.split == "heldout" for example in examples),
             incidents=sum(INCIDENT in example.slices for example in examples),
+            copies=len(examples) - len(set(map(copy_key, examples))),
             ready_task=notes.task is not None,
             added=len(diff.added),
             removed=len(diff.removed),
             changed=len(diff.changed),
         )
 
-    def _with_splits(self, examples: list[Example], heldout: float) -> list[Example]:
-        """An example keeps the split that its question, or else its id, has had. A new question draws its own."""
-        by_question, by_id = {}, {}
+    def _released(self) -> Iterator[Example]:
+        """The examples of every version so far, oldest first."""
         for version in self.versions:
             dataset = self.previous if version == self.previous.version else self.registry.load(self.name, version)
-            for example in dataset.examples:
-                by_question[question_key(example)] = by_id[example.id] = example.split
-
-        def settled(example: Example) -> Example:
-            question = question_key(example)
-            drawn = INCIDENT not in example.slices and draw("heldout", question) < heldout
-            split = by_question.get(question) or by_id.get(example.id) or ("heldout" if drawn else example.split)
-            return replace(example, split=by_question.setdefault(question, split))
-
-        return [settled(example) for example in examples]
+            yield from dataset.examples
 
 
 def as_incident(example: Example) -> Example:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from slmgate.config.loading import load_config
 from slmgate.data.examples import Columns, read_examples
 from slmgate.data.loading import is_data_file, load_dataset, load_examples, ready_task, source_rows
@@ -16,6 +18,7 @@ from slmgate.files.rows import Reading
 from slmgate.files.tables import write_table
 from slmgate.records import OVERALL, Dataset
 from slmgate.results.datasets import Catalog, Checked, Diff, Published, Sheet, SliceSize, Summary, Verification, Version
+from slmgate.runs.review import review_dataset
 from slmgate.settings import suggest
 
 PathLike = str | Path
@@ -42,14 +45,28 @@ def data_add(
     heldout: float | None = None,
     length_buckets: Sequence[int] | None = None,
     append: bool = False,
+    group: str | None = None,
     config: PathLike | None = None,
 ) -> Published:
-    """Publishes a file's examples as the next version. `heldout` and `length_buckets` default to the last one's."""
+    """Publishes a file's examples as the next version of a dataset.
+
+    Args:
+        file: A file of examples, or a folder that `save_to_disk` wrote.
+        name: The dataset's name.
+        columns: Where the file keeps the id, input, gold and slices, if not under the usual names.
+        reading: The encoding, separator, sheet or header, where the file does not say them.
+        heldout: The share of new examples to hold out. By default it is the last version's, or 0.2.
+        length_buckets: Numbers of characters at which to cut slices by input length. Later versions keep them.
+        append: Whether to keep the latest version's examples too.
+        group: A column or dotted path. Examples with the same value get the same split. Later versions keep it.
+        config: The config file, beside which `datasets/` is kept.
+    """
     if heldout is not None and not 0 <= heldout <= 1:
         raise UsageError(f"The held-out share is a fraction from 0 to 1, such as 0.2, not {heldout}.")
     if length_buckets and min(length_buckets) < 1:
         raise UsageError("The edges of length buckets are numbers of characters, from 1.")
-    draft = Draft(open_registry(config), name)
+    settings = load_config(config)
+    draft = Draft(Registry(settings.root), name)
     examples = load_examples(Path(file), columns or Columns(), reading or Reading())
     if append:
         merged = {example.id: example for example in draft.previous.examples}
@@ -60,7 +77,9 @@ def data_add(
                 raise DataError(f"{file}: {draft.previous.label} already has another example {example.id!r}. {fix}")
         examples = list(merged.values())
     edges = None if length_buckets is None else tuple(sorted(set(length_buckets)))
-    return draft.publish(examples, {"command": "add", "file": Path(file).name}, heldout=heldout, length_buckets=edges)
+    origin = {"command": "add", "file": Path(file).name}
+    published = draft.publish(examples, origin, heldout=heldout, length_buckets=edges, group=group)
+    return replace(published, preview=review_dataset(settings, draft.registry.load(name, published.version or 1)))
 
 
 def data_fetch(

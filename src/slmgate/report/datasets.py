@@ -5,6 +5,7 @@ import os
 from slmgate.report.terminal import console, heading, plain, table
 from slmgate.report.wording import as_text, count, shorten, shorten_both
 from slmgate.results.datasets import Catalog, Diff, Published, Sheet, SliceSize, Summary, Verification, Version
+from slmgate.runs.review import preview_text
 
 _MOST_IDS = 20
 _MOST_EDITS = 30
@@ -22,6 +23,13 @@ def show_published(published: Published) -> None:
     if published.new and published.version != 1:
         _say(f"{published.added:,} added, {published.removed:,} removed, {published.changed:,} changed")
     _say(f"sha256 {published.sha256}", "dim")
+    if published.copies:
+        distinct = count(published.n - published.copies, "distinct question")
+        copies = f"Copies of another example's question: {published.copies:,}, which leaves {distinct}."
+        _say(f"{copies} The gate counts the copies of a question as one cluster.", "yellow")
+    if published.preview:
+        _say("")
+        _say(preview_text(published.preview) + "\n")
     if published.new:
         _say(f"Commit {os.path.relpath(published.path)} with its .meta.json.")
     if published.ready_task:

@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from slmgate.records import Message
+
 
 class Version(Struct, frozen=True, kw_only=True):
     """A released dataset, or with no `version` a plain file. `origin` says where its examples came from."""
@@ -19,8 +21,23 @@ class Version(Struct, frozen=True, kw_only=True):
         return self.name if self.version is None else f"{self.name}@{self.version}"
 
 
+class Preview(Struct, frozen=True, kw_only=True):
+    """An example as the model will see it, with its gold and the scorers that will grade it."""
+
+    id: str
+    messages: list[Message]
+    tools: list[str]
+    expected: Any
+    check: Any
+    scorers: list[str]
+
+
 class Published(Version, frozen=True, kw_only=True):
-    """Not `new` where the latest version already had this content. The last three count against the one before."""
+    """A version that a command published. It is not `new` if the latest version already had this content.
+
+    `added`, `removed` and `changed` count against the version before it.
+    `copies` counts the examples that repeat another one's question.
+    """
 
     new: bool
     path: str
@@ -30,6 +47,8 @@ class Published(Version, frozen=True, kw_only=True):
     added: int
     removed: int
     changed: int
+    copies: int = 0
+    preview: Preview | None = None
 
 
 class Catalog(Struct, frozen=True, kw_only=True):

@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from slmgate.config.loading import overridden
+from slmgate.data.columns import RAW_INPUT
 from slmgate.data.loading import load_dataset
+from slmgate.data.presentation import PROMPT_VARIABLES, present
 from slmgate.data.selection import check_fewshot
 from slmgate.errors import ConfigError, DataError
 from slmgate.files.text import read_text
-from slmgate.records import Example, Message, Prompting, Request
-from slmgate.runs.tasks import Task
+from slmgate.records import Dataset, Example, Message, Prompting, Request
+from slmgate.runs.tasks import Task, read_data
+from slmgate.scorers.loading import type_of
 from slmgate.settings import Place
 
 Wording = Callable[[str, Example], str]
@@ -42,12 +45,29 @@ def build_requests(prompting: Prompting, task: Task, examples: Sequence[Example]
     for example in examples:
         own_instruction, turns = _turns(example, word)
         messages = [*(instruction or own_instruction), *prompting.fewshot, *turns]
+        _check_not_empty(turns, example, task)
         tools = example.extra.get("tools") or None
         requests += [
             Request(messages, prompting.decoding, tools, prompting.schema, prompting.grammar, n, task.name, example.id)
             for n in range(prompting.repeats)
         ]
     return requests
+
+
+def _check_not_empty(turns: list[Message], example: Example, task: Task) -> None:
+    said = [turn.get("content") for turn in turns if turn.get("role") != "system"]
+    if (said or not example.input) and all(map(_is_blank, said)):
+        fix = "Fill in its input, or give the task a `prompt` that uses its other columns."
+        raise DataError(f"{task.dataset.label}, example {example.id!r}: its prompt is empty. {fix}")
+
+
+def _is_blank(content: Any) -> bool:
+    """A part that is no text, such as an image, counts as content."""
+    if isinstance(content, list):
+        return all(
+            isinstance(part, dict) and part.get("type") == "text" and _is_blank(part.get("text")) for part in content
+        )
+    return not str(content or "").strip()
 
 
 def _turns(example: Example, word: Wording) -> tuple[list[Message], list[Message]]:
@@ -62,7 +82,7 @@ def _turns(example: Example, word: Wording) -> tuple[list[Message], list[Message
 
 
 def _shots(task: Task, reference: str, word: Wording) -> list[Message]:
-    shots = load_dataset(reference, task.place.folder)
+    shots = _read_shots(task, reference)
     check_fewshot(shots, task.dataset)
     messages: list[Message] = []
     for shot in shots.examples:
@@ -73,16 +93,33 @@ def _shots(task: Task, reference: str, word: Wording) -> list[Message]:
     return messages
 
 
+def _read_shots(task: Task, reference: str) -> Dataset:
+    """Shots are read with the task's `columns`, unless they have the usual ones instead, and graded as it is."""
+    try:
+        shots = read_data(reference, task.place.folder, task.spec.columns)
+    except DataError:
+        shots = load_dataset(reference, task.place.folder)
+    return present(shots, task.own_prompt, [type_of(scorer) for scorer in task.spec.scorers]).dataset
+
+
+def prompt_variables(prompt: str | None) -> set[str]:
+    """The names that a prompt uses. Raises jinja2's error for one that is no template."""
+    if prompt is None:
+        return set()
+    import jinja2.meta
+
+    return jinja2.meta.find_undeclared_variables(jinja2.Environment().parse(prompt))
+
+
 def _wording(prompt: str | None, task_place: Place) -> Wording:
     if prompt is None:
         return lambda text, _: text
-    import jinja2.meta
     import jinja2.sandbox
 
     place = task_place / "prompt"
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
     try:
-        if not jinja2.meta.find_undeclared_variables(environment.parse(prompt)):
+        if not (names := prompt_variables(prompt)):
             raise ConfigError(f"{place}: every example would get the same text. Write {{{{ input }}}} where it goes.")
         template = environment.from_string(prompt)
     except jinja2.TemplateSyntaxError as error:
@@ -90,7 +127,8 @@ def _wording(prompt: str | None, task_place: Place) -> Wording:
 
     def word(text: str, example: Example) -> str:
         try:
-            return template.render(example.extra, input=text)
+            derived = {name: PROMPT_VARIABLES[name](example, text) for name in names & PROMPT_VARIABLES.keys()}
+            return template.render(derived | example.extra, input=example.extra.get(RAW_INPUT, text))
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise ConfigError(f"{place}: it fails on example {example.id!r}: {error}") from None
 

@@ -9,13 +9,17 @@ from msgspec.structs import replace
 
 from slmgate.config.loading import overridden
 from slmgate.config.policy import Policy
-from slmgate.config.spec import Config, SuiteSpec, TaskSpec
-from slmgate.data.loading import load_dataset, ready_task
+from slmgate.config.spec import ColumnsSpec, Config, SuiteSpec, TaskSpec
+from slmgate.data.columns import Columns
+from slmgate.data.loading import is_data_file, load_dataset, ready_task
+from slmgate.data.presentation import present
 from slmgate.data.selection import select
 from slmgate.errors import ConfigError, DataError, UsageError
+from slmgate.files.rows import Reading
 from slmgate.files.text import read_text
 from slmgate.records import Dataset, Example, Split
 from slmgate.runs.options import RunOptions
+from slmgate.scorers.loading import type_of
 from slmgate.settings import Place, convert, suggest
 
 
@@ -30,6 +34,7 @@ class Task:
     limit: int | None
     schema: dict[str, Any] | None
     policy: Policy
+    own_prompt: bool = True
 
 
 def find_suite(config: Config, options: RunOptions) -> SuiteSpec | None:
@@ -67,7 +72,7 @@ def task_policy(config: Config, name: str, spec: TaskSpec) -> Policy:
 def _specs(config: Config, suite: SuiteSpec | None, options: RunOptions) -> list[tuple[str | None, TaskSpec]]:
     task, data = options.get("task"), options.get("data")
     if data is not None:
-        reference = str(Path(data).absolute() if Path(data).is_file() else data)
+        reference = str(Path(data).absolute() if is_data_file(Path(data)) else data)
         if task is not None:
             return [(task, replace(_named(config, task, Place()), data=reference))]
         return [(None, convert({**(ready_task(reference, config.root) or {}), "data": reference}, TaskSpec, Place()))]
@@ -92,8 +97,32 @@ def _check_overrides(config: Config) -> None:
             _named(config, task, config.place / "models" / model / "tasks" / task)
 
 
+def read_data(reference: str, root: Path, given: ColumnsSpec) -> Dataset:
+    """A dataset or a file, read as a task's `columns` say."""
+    columns = Columns(id=given.id, input=given.input, expected=given.expected, slices=given.slices)
+    separator = "\t" if given.separator == "tab" else given.separator
+    reading = Reading(encoding=given.encoding, separator=separator, sheet=given.sheet, columns=given.header)
+    return load_dataset(reference, root, columns, reading)
+
+
+def with_shape(spec: TaskSpec, dataset: Dataset) -> tuple[TaskSpec, Dataset]:
+    """The task with the prompt, scorer and cluster that its data brings, and the data as it is graded."""
+    shown = present(dataset, spec.prompt is not None, [type_of(scorer) for scorer in spec.scorers])
+    scorers = spec.scorers or ((shown.scorer,) if shown.scorer else ())
+    cluster = spec.cluster or shown.cluster
+    return replace(spec, prompt=shown.prompt or spec.prompt, scorers=scorers, cluster=cluster), shown.dataset
+
+
 def _prepare(config: Config, name: str | None, spec: TaskSpec, split: Split, limit: int | None) -> Task:
-    dataset = load_dataset(spec.data, config.root)
+    return build_task(config, name, spec, read_data(spec.data, config.root, spec.columns), split, limit)
+
+
+def build_task(
+    config: Config, name: str | None, spec: TaskSpec, dataset: Dataset, split: Split, limit: int | None
+) -> Task:
+    """A task on examples that are already read. Without a `name`, it takes the dataset's."""
+    own_prompt = spec.prompt is not None
+    spec, dataset = with_shape(spec, dataset)
     name = name or dataset.name
     place = config.place / "tasks" / name
     examples = select(dataset, split, limit)
@@ -109,6 +138,7 @@ def _prepare(config: Config, name: str | None, spec: TaskSpec, split: Split, lim
         limit=limit,
         schema=_read_schema(place.path(spec.schema)) if spec.schema else None,
         policy=task_policy(config, name, spec),
+        own_prompt=own_prompt,
     )
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from slmgate.data.chat import calls_of, is_turns, read_messages
+from slmgate.data.chat import calls_of, is_turns, read_messages, text_of
 from slmgate.data.columns import CALL, CHAT_KEYS, PART_OF, from_cell
 from slmgate.data.shapes.row import LeftOutError, Row
 from slmgate.records import Message, digest
@@ -138,7 +138,8 @@ def read_tool_conversation(row: Row) -> Iterator[Row]:
         own_id = {} if given is None else {"id": f"{name}/call-{number}"}
         yield row.put(input=turns[: place + 1], **own_id, **{PART_OF: name, CALL: number})
     if turns[-1]["role"] == "assistant":
-        yield row.put(**{PART_OF: name})
+        reply = None if calls_of(turns[-1]) else text_of(turns[-1])
+        yield row.put(reply=row.get("reply") or reply, **{PART_OF: name})
 
 
 def _turns(row: Row) -> list[Message]:

@@ -1,0 +1,169 @@
+"""Shows how a task's data was read, and warns of signs that it was misread."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from slmgate.config.spec import Config, TaskSpec
+from slmgate.data.chat import text_of
+from slmgate.data.columns import CALL, PART_OF, RAW_INPUT
+from slmgate.data.options import option_columns, options_of
+from slmgate.data.shapes.conversations import CHOSEN_KEYS, REJECTED_KEYS
+from slmgate.data.shapes.tagging import TAG_KEYS
+from slmgate.data.versions import is_labelled
+from slmgate.errors import UsageError
+from slmgate.files.rows import column_name
+from slmgate.progress import log
+from slmgate.records import Dataset, Example, Request
+from slmgate.results.datasets import Preview
+from slmgate.runs.prompts import build_prompting, build_requests, prompt_variables
+from slmgate.runs.tasks import Task, build_task, read_data
+from slmgate.scorers.loading import default_type, type_of
+from slmgate.settings import Place, convert
+
+_SAMPLE = 200
+_SHOWN_CHARACTERS = 700
+_SHOWN_MESSAGES = 6
+_ENOUGH_TO_TELL = 20
+# Three words in a row, or a run of a script that is written without spaces.
+_PROSE = re.compile(r"\w\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
+_NEVER_SENT = {
+    *("tools", "functions", "check", "calls", "state", "expected_state", "reply", "logged_output", "tokens"),
+    *(RAW_INPUT, PART_OF, CALL, *TAG_KEYS, *CHOSEN_KEYS, *REJECTED_KEYS),
+}
+
+
+def review(task: Task, *, show_first: bool) -> None:
+    """Logs the warnings about a task's data.
+
+    Args:
+        task: A task whose prompt is valid.
+        show_first: Whether to log its first example too.
+    """
+    if show_first and (first := preview(task)):
+        log.info("%s", preview_text(first))
+    for warning in _warnings(task):
+        log.warning("%s: %s", task.name, warning)
+
+
+def review_dataset(config: Config, dataset: Dataset) -> Preview | None:
+    """Reviews a released dataset under the first task that uses it, or else as `--data` would run it."""
+    uses = ((name, spec) for name, spec in config.tasks.items() if spec.data.partition("@")[0] == dataset.name)
+    name, spec = next(uses, (None, convert({"data": dataset.label}, TaskSpec, Place())))
+    try:
+        read = read_data(dataset.label, config.root, spec.columns) if name else dataset
+        task = build_task(config, name, spec, read, "all", None)
+        review(task, show_first=False)
+        return preview(task)
+    except UsageError as error:
+        log.warning("A run on %s would stop: %s", dataset.label, error)
+        return None
+
+
+def preview(task: Task) -> Preview | None:
+    """The task's first example that is not held out."""
+    example = next((example for example in task.examples if example.split == "dev"), None)
+    if example is None:
+        return None
+    [request] = _requests(task, [example])
+    functions = [tool.get("function", tool) for tool in request.tools or () if isinstance(tool, dict)]
+    return Preview(
+        id=example.id,
+        messages=request.messages,
+        tools=[str(function.get("name")) for function in functions if isinstance(function, dict)],
+        expected=example.expected,
+        check=example.extra.get("check"),
+        scorers=[type_of(scorer) for scorer in task.spec.scorers] or [default_type(task.dataset.examples)],
+    )
+
+
+def preview_text(first: Preview) -> str:
+    """Each line of data stands behind a bar, so that a CI log cannot take it for a command."""
+    said = [(str(turn.get("role")), text_of(turn) or turn.get("tool_calls") or "") for turn in first.messages]
+    if len(said) > _SHOWN_MESSAGES:
+        said[2:-3] = [("...", f"{len(said) - 5} more messages")]
+    graded = [("tools", ", ".join(first.tools) or None), ("gold", first.expected), ("check", first.check)]
+    parts = [*said, *((name, value) for name, value in graded if value is not None)]
+    parts += [("gold", "(none)")] * (first.expected is None and first.check is None)
+    lines = [f"The first example ({first.id}), as the model will see it:"]
+    for name, value in [*parts, ("scorer", ", ".join(first.scorers))]:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if len(text) > _SHOWN_CHARACTERS:
+            text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
+        for number, line in enumerate(text.splitlines() or [""]):
+            lines.append(f"  {'' if number else name[:9]:<9} | {line}".rstrip())
+    return "\n".join(lines)
+
+
+def _requests(task: Task, examples: list[Example]) -> list[Request]:
+    prompting = build_prompting(task, {}, task.place)
+    return build_requests(prompting, task, examples)[:: prompting.repeats]
+
+
+def _warnings(task: Task) -> Iterator[str]:
+    examples = task.examples
+    if not task.spec.scorers and not any(map(is_labelled, examples)):
+        columns = ", ".join(dict.fromkeys(key for example in examples[:_SAMPLE] for key in example.extra)) or "none"
+        fix = "Name it with `slmgate data add --expected COLUMN`, or with `columns: {expected: COLUMN}` in the task."
+        yield f"no example has a gold answer. The other columns are: {columns}. {fix}"
+    if unused := _unused_columns(task):
+        names = ", ".join(f"`{name}`" for name in unused)
+        fix = "Put it in the task's `prompt`, or list it under `columns: {ignore: [...]}`."
+        yield f"the text in {names} is not sent to the model, and no scorer uses it. {fix}"
+    with_tools = [example for example in examples if example.extra.get("tools")]
+    if with_tools and not task.spec.scorers and all(example.expected == [] for example in with_tools):
+        yield "no example expects a tool call, so a model that never makes one gets a full score."
+    golds = Counter(str(example.expected) for example in examples if example.extra and options_of(example))
+    if len(golds) == 1 and golds.total() >= _ENOUGH_TO_TELL and len(gold := next(iter(golds))) == 1:
+        yield f"every right answer is {gold}, so a model that always says {gold} gets a full score."
+
+
+def _unused_columns(task: Task) -> list[str]:
+    """Columns of prose, or of options, whose text reaches neither the prompt nor the gold in most examples."""
+    sample = [example for example in task.examples[:: len(task.examples) // _SAMPLE + 1] if example.extra]
+    if not sample:
+        return []
+    has_text: Counter[str] = Counter()
+    unsent: Counter[str] = Counter()
+    for example, request in zip(sample, _requests(task, sample), strict=True):
+        known = "\n".join([*map(text_of, request.messages), *_texts(example.expected)])
+        options = option_columns(tuple(example.extra)) if options_of(example) else {}
+        sends_options = all(option in known for option in options_of(example))
+        for key, value in example.extra.items():
+            if key in options:
+                has_text[key], unsent[key] = has_text[key] + 1, unsent[key] + (not sends_options)
+            elif prose := [text.strip() for text in _texts(value) if _PROSE.search(text)]:
+                has_text[key] += 1
+                unsent[key] += any(text not in known for text in prose)
+    spec = task.spec
+    exempt = _NEVER_SENT | set(
+        map(column_name, [*spec.columns.ignore, *prompt_variables(spec.prompt), spec.cluster or ""])
+    )
+    unused = [key for key in has_text if unsent[key] * 2 > has_text[key] and column_name(key) not in exempt]
+    graders = _scorer_source(task) if unused else ""
+    return [key for key in unused if not re.search(rf"""["'{{] ?{re.escape(key)}\b""", graders)]
+
+
+def _scorer_source(task: Task) -> str:
+    """The scorers' settings with the files that they name, such as a rubric or a Python function."""
+    settings = [scorer for scorer in task.spec.scorers if isinstance(scorer, dict)]
+    texts = [text for scorer in settings for key, value in scorer.items() if key != "type" for text in _texts(value)]
+    sources = [msgspec.json.encode(texts).decode()]
+    for text in texts:
+        try:
+            sources.append(task.place.path(text.partition(":")[0]).read_text("utf-8", "replace"))
+        except (OSError, ValueError, RuntimeError):
+            continue
+    return "\n".join(sources)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts(inner)
