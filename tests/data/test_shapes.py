@@ -262,7 +262,7 @@ def test_a_column_of_text_that_nothing_uses_is_named(task, project, caplog, keys
     (project / "grade.py").write_text("def grade(output, example): return output in example['Body']")
     rows = [{"Body": "A shelf holds 9 jars.", "Question": "How many?", "Answer": "9", "Type": "sum"}]
     review(task(rows, **keys), show_first=False)
-    assert ("the text in `Body` is not sent" in caplog.text) == warned
+    assert ("the column `Body` is not sent" in caplog.text) == warned
 
 
 def test_data_add_shows_the_first_example_that_is_not_held_out(cli, jsonl):

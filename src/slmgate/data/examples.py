@@ -87,13 +87,14 @@ def _layout(keys: tuple[str, ...], columns: Columns, typed: bool) -> _Layout:
     if "input" not in parts:
         missing = f"there is no column {columns.input!r}" if columns.input else "no column holds the input"
         fix = "Call it `input`, or name it with `slmgate data add --input`." + f" {NO_HEADER_HINT}" * (not typed)
-        raise _NoInputError(f"{missing}. The columns are: {', '.join(key[:40] for key in keys[:20])}. {fix}")
+        others = ", ".join(key[:40] for key in keys[:20] if key not in ("expected", "check"))
+        raise _NoInputError(f"{missing}. The columns are: {others}. {fix}")
     slices = {name: named[name] for name in map(column_name, ("category", *columns.slices)) if name in named}
     slices = {name: key for name, key in slices.items() if key != parts.get("slices")}
     # A path gives its slices the name of its last step, as it does in `compare`.
     slices = {name.rpartition(".")[2] if _is_path(name, named) else name: key for name, key in slices.items()}
-    others = (key for key in keys if key not in parts.values() and key not in slices.values())
-    return _Layout(parts, slices, {f"original_{key}" if key in _OWN_KEYS else key: key for key in others})
+    rest = (key for key in keys if key not in parts.values() and key not in slices.values())
+    return _Layout(parts, slices, {f"original_{key}" if key in _OWN_KEYS else key: key for key in rest})
 
 
 def _is_path(name: str, named: dict[str, str]) -> bool:
@@ -159,8 +160,8 @@ def _input_and_answer(part: dict[str, Any], extra: dict[str, Any], is_chat: bool
         if asked[-1]["role"] == "assistant" and (is_chat or expected is None):
             answer = answer_of(asked.pop(), with_tools)
             expected = answer if expected is None else expected
-        if not asked:
-            raise ValueError("there is no message before the assistant's answer.")
+        if all(turn["role"] == "system" for turn in asked):
+            raise _NoInputError("there is no message before the assistant's answer, other than a system message.")
         return asked, expected
     # With other columns, a task's prompt may still have something to say.
     if asked is None or (isinstance(asked, str) and not asked.strip() and not extra):

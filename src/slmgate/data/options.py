@@ -1,10 +1,13 @@
 """The options of a multiple-choice example, and which of them its gold names."""
 
+import random
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from slmgate.data.columns import from_cell, keys_by_name
 from slmgate.errors import DataError
@@ -14,6 +17,7 @@ from slmgate.records import Example
 _LIST_KEYS = ("choices", "options", "endings", "answer_choices")
 _PREFIXES = ("", "option", "option_", "choice", "choice_", "op", "sol", "answer", "answer_", "ending", "mc_answer")
 _NUMBERINGS = (LETTERS.lower(), "0123456789", "123456789")
+_NAMES_OTHERS = re.compile(r"(?i:\b(?:above|below|these|both|neither)\b)|\b[A-J]\)?(?:,| and| or| &) \(?[A-J]\b|以上")
 _OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
 
 
@@ -69,6 +73,43 @@ def _options(example: Example) -> Options:
 def lettered_options(example: Example) -> str:
     """The options as a prompt shows them, one to a line."""
     return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, options_of(example), strict=False))
+
+
+def shuffled(example: Example, draws: random.Random) -> Example:
+    """The example with its options in another order, in which the right one has moved.
+
+    It stays as it is where the order has a meaning, where the input lists the options itself,
+    or where the gold is a position, whose first number is not known here.
+    """
+    options, gold = _options(example), _spelt(example.expected)
+    texts, labelled = options.texts, _by_label(gold, options)
+    right = _by_text(gold, options) if labelled is None else labelled
+    if right is None or not isinstance(example.expected, str) or any(map(_NAMES_OTHERS.search, texts)):
+        return example
+    if isinstance(example.input, str) and all(f" {text}\n" in f"{example.input}\n" for text in texts):
+        return example
+    order = [place for place in draws.sample(range(len(texts)), len(texts)) if place != right]
+    order.insert(draws.choice([place for place in range(len(texts)) if place != right]), right)
+    if labelled is not None:
+        gold = (options.labels if gold.upper() in options.labels else LETTERS)[order.index(right)]
+    return replace(example, expected=gold, extra=example.extra | _columns_with(example, [texts[i] for i in order]))
+
+
+def _columns_with(example: Example, texts: list[str]) -> dict[str, Any]:
+    """The example's columns of options with other texts, in the form that a task's own prompt expects."""
+    new = iter(texts)
+    old = iter(options_of(example))
+
+    def put(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(put, value))
+        if isinstance(value, dict):
+            return {key: put(inner) if key == "text" or "text" not in value else inner for key, inner in value.items()}
+        # A letter that the text starts with stays in its place.
+        return value if value in (None, "") else str(value).strip().removesuffix(next(old)) + next(new)
+
+    columns = option_columns(tuple(example.extra))
+    return {key: put(example.extra[key] if label else from_cell(example.extra[key])) for key, label in columns.items()}
 
 
 def gold_letters(examples: Sequence[Example], dataset: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Which examples a run holds, and which are held out."""
 
 import hashlib
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,6 +11,8 @@ from slmgate.data.options import options_of
 from slmgate.data.passages import passage_of
 from slmgate.errors import DataError
 from slmgate.records import INCIDENT, Dataset, Example, Split, digest
+
+_TWO_WORDS = re.compile(r"[^\W\d]{2} [^\W\d]{2}|[\u3040-\u30ff\u3400-\u9fff]{4}")
 
 
 def select(dataset: Dataset, split: Split, limit: int | None) -> list[Example]:
@@ -53,11 +56,13 @@ def question_key(example: Example) -> str:
 
 
 def copy_key(example: Example) -> str:
-    """The same for copies of one question: the same input, with the same options, passage and tools."""
-    given = [options_of(example), passage_of(example), example.extra.get("tools")] if example.extra else []
+    """The same for copies of one question: the same input and gold, with the same options, tools and other prose."""
+    extra = example.extra
+    prose = {key: text for key, text in extra.items() if isinstance(text, str) and _TWO_WORDS.search(text)}
+    given = [options_of(example), passage_of(example), extra.get("tools"), prose] if extra else []
     turns = [] if isinstance(example.input, str) else example.input
-    calls = [turn.get("tool_calls") for turn in turns if turn.get("tool_calls")]
-    return digest([question_key(example), *calls, *filter(None, given)])
+    calls = [turn["tool_calls"] for turn in turns if turn.get("tool_calls")]
+    return digest([question_key(example), example.expected, *calls, *filter(None, given)])
 
 
 def spelt_alike(slices: Iterable[str]) -> list[list[str]]:

@@ -56,7 +56,7 @@ def build_requests(prompting: Prompting, task: Task, examples: Sequence[Example]
 
 def _check_not_empty(turns: list[Message], example: Example, task: Task) -> None:
     said = [turn.get("content") for turn in turns if turn.get("role") != "system"]
-    if (said or not example.input) and all(map(_is_blank, said)):
+    if all(map(_is_blank, said)):
         fix = "Fill in its input, or give the task a `prompt` that uses its other columns."
         raise DataError(f"{task.dataset.label}, example {example.id!r}: its prompt is empty. {fix}")
 

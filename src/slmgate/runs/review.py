@@ -31,6 +31,7 @@ _SHOWN_MESSAGES = 6
 _ENOUGH_TO_TELL = 20
 # Three words in a row, or a run of a script that is written without spaces.
 _PROSE = re.compile(r"\w\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _NEVER_SENT = {
     *("tools", "functions", "check", "calls", "state", "expected_state", "reply", "logged_output", "tokens"),
     *(RAW_INPUT, PART_OF, CALL, *TAG_KEYS, *CHOSEN_KEYS, *REJECTED_KEYS),
@@ -110,10 +111,12 @@ def _warnings(task: Task) -> Iterator[str]:
         columns = ", ".join(dict.fromkeys(key for example in examples[:_SAMPLE] for key in example.extra)) or "none"
         fix = "Name it with `slmgate data add --expected COLUMN`, or with `columns: {expected: COLUMN}` in the task."
         yield f"no example has a gold answer. The other columns are: {columns}. {fix}"
-    if unused := _unused_columns(task):
-        names = ", ".join(f"`{name}`" for name in unused)
-        fix = "Put it in the task's `prompt`, or list it under `columns: {ignore: [...]}`."
-        yield f"the text in {names} is not sent to the model, and no scorer uses it. {fix}"
+    fix = "Put it in the task's `prompt`, or list it under `columns: {ignore: [...]}`."
+    for name in (unused := _unused_columns(task)):
+        yield f"the column `{name}` is not sent to the model, and no scorer uses it. {fix}"
+    for name in _deciding_columns(task):
+        if name not in unused:
+            yield f"the column `{name}` is not sent, but examples that differ in it have different golds. {fix}"
     with_tools = [example for example in examples if example.extra.get("tools")]
     if with_tools and not task.spec.scorers and all(example.expected == [] for example in with_tools):
         yield "no example expects a tool call, so a model that never makes one gets a full score."
@@ -136,16 +139,36 @@ def _unused_columns(task: Task) -> list[str]:
         for key, value in example.extra.items():
             if key in options:
                 has_text[key], unsent[key] = has_text[key] + 1, unsent[key] + (not sends_options)
+            elif column_name(key) in _MEDIA and value:
+                has_text[key], unsent[key] = has_text[key] + 1, unsent[key] + 1
             elif prose := [text.strip() for text in _texts(value) if _PROSE.search(text)]:
                 has_text[key] += 1
                 unsent[key] += any(text not in known for text in prose)
-    spec = task.spec
-    exempt = _NEVER_SENT | set(
-        map(column_name, [*spec.columns.ignore, *prompt_variables(spec.prompt), spec.cluster or ""])
-    )
+    exempt = _exempt(task)
     unused = [key for key in has_text if unsent[key] * 2 > has_text[key] and column_name(key) not in exempt]
     graders = _scorer_source(task) if unused else ""
     return [key for key in unused if not re.search(rf"""["'{{] ?{re.escape(key)}\b""", graders)]
+
+
+def _deciding_columns(task: Task) -> list[str]:
+    """Columns that tell apart examples which have one prompt and different golds, however short their values are."""
+    if task.spec.prompt is not None:
+        return []
+    first: dict[str, Example] = {}
+    columns: dict[str, None] = {}
+    for example in task.examples:
+        if example.extra and isinstance(example.input, str):
+            other = first.setdefault(example.input, example)
+            if other.expected != example.expected:
+                differing = (key for key, value in example.extra.items() if other.extra.get(key) != value)
+                columns |= {key: None for key in differing if example.extra[key] != example.expected}
+    return [key for key in columns if column_name(key) not in _exempt(task)]
+
+
+def _exempt(task: Task) -> set[str]:
+    spec = task.spec
+    named = [*spec.columns.ignore, *prompt_variables(spec.prompt), spec.cluster or ""]
+    return _NEVER_SENT | set(map(column_name, named))
 
 
 def _scorer_source(task: Task) -> str:

@@ -8,9 +8,18 @@ from slmgate.data.options import option_columns
 from slmgate.data.shapes.row import LeftOutError, Row
 
 COMPLETION_KEYS = ("completion", "target", "output", "response", "reference", "ideal", "ground_truth", "label")
-CHOICE_GOLD_KEYS = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "label", "correct")
+CHOICE_GOLD_KEYS = (
+    "answerkey",
+    "answer_key",
+    "answer_idx",
+    "answer_index",
+    "correct_answer",
+    "label",
+    "correct",
+    "cop",
+)
 
-_CHOICE_INPUT_KEYS = ("query", "ctx", "goal", "sentence", "problem")
+_CHOICE_INPUT_KEYS = ("query", "question_stem", "ctx", "startphrase", "goal", "sentence", "problem")
 
 
 def is_alpaca(row: Row) -> bool:

@@ -6,16 +6,17 @@ from typing import Any
 from slmgate.data.shapes.row import Row
 from slmgate.files.conll_rows import TAG
 
-TAG_KEYS = ("ner_tags", "tags", "labels")
+TOKEN_KEYS = ("tokens", "words")
+TAG_KEYS = ("ner_tags", "ner", "tags", "labels")
 
 
 def fits(row: Row) -> bool:
-    return row.has("tokens") and row.has(*TAG_KEYS) and not row.columns.input and not row.column("expected")
+    return row.has(*TOKEN_KEYS) and row.has(*TAG_KEYS) and not row.columns.input and not row.column("expected")
 
 
 def read(row: Row) -> Iterator[Row]:
     """The tokens are joined by spaces. Reads IOB1, IOB2, BIOES and BILOU."""
-    tokens, tags = row.parsed("tokens"), row.parsed(*TAG_KEYS)
+    tokens, tags = row.parsed(*TOKEN_KEYS), row.parsed(*TAG_KEYS)
     if not isinstance(tokens, list) or not isinstance(tags, list):
         yield row
         return
@@ -34,4 +35,4 @@ def read(row: Row) -> Iterator[Row]:
             spans[-1].update(text=text[spans[-1]["start"] : start + len(token)], end=start + len(token))
         open_type = kind if position in "BI" else None
         start += len(token) + 1
-    yield row.put(input=text, expected=spans)
+    yield row.without(*TOKEN_KEYS).put(input=text, expected=spans, tokens=tokens)
