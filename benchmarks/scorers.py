@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from slmgate.records import Generation
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.scoring import Scoring
 
 N = 4000
@@ -37,12 +37,12 @@ def measure(scorer, folder):
     data = folder / f"{scorer}.jsonl"
     data.write_text("".join(json.dumps({"input": str(n), **row}) + "\n" for n, row in enumerate(rows)))
     generations = [[Generation(output)] for output in outputs]
-    with Runner({"data": data, "scorer": scorer}) as runner:
-        [task] = runner.tasks
+    with Project({"data": data, "scorer": scorer}) as opened:
+        [task] = opened.tasks
         seconds = []
         for _ in range(TRIES):
             started = time.process_time()
-            outcomes = Scoring(task, runner.model).outcomes(task.examples, generations)
+            outcomes = Scoring(task, opened.model).outcomes(task.examples, generations)
             seconds.append(time.process_time() - started)
     assert sum(outcome.scores["score"] == 1 for outcome in outcomes) == N * 4 / 5
     return sorted(seconds)[TRIES // 2]

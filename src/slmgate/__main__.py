@@ -1,4 +1,17 @@
-from slmgate.cli.main import main
+"""The `slmgate` program."""
+
+import sys
+
+
+def main() -> None:
+    """Runs the command line. It is imported here, so that an early Ctrl-C prints no traceback."""
+    try:
+        from slmgate.cli import main as command_line
+
+        command_line.main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
 
 if __name__ == "__main__":
     main()

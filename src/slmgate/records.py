@@ -1,26 +1,24 @@
-"""The records that flow from examples to runs."""
+"""The records that flow from examples to runs. A new field of a hashed one is classified in `hashing.py`."""
 
-import hashlib
-from typing import Annotated, Any, Literal
+from collections.abc import Generator
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from slmgate.hashing import digest as digest
+from slmgate.hashing import hashed
+
+_Result = TypeVar("_Result")
+
 Message = dict[str, Any]
 Pinned = Literal["verified", "declared", "unpinned"]
 Split = Literal["dev", "heldout", "all"]
-FinishReason = Literal["stop", "length", "context_overflow", "error"]
+FinishReason = Literal["stop", "length", "context_overflow", "content_filter", "malformed_output", "error"]
 
 OVERALL = "overall"
 INCIDENT = "incident"
 SCORE = "score"
-
-_canonical = msgspec.json.Encoder(order="sorted")
-
-
-def digest(value: object) -> str:
-    """The SHA-256 of a value's JSON form, whatever the order of its keys."""
-    return hashlib.sha256(_canonical.encode(value)).hexdigest()
 
 
 class Example(Struct, frozen=True, omit_defaults=True):
@@ -61,8 +59,27 @@ class Decoding(Struct, frozen=True, forbid_unknown_fields=True):
     stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
 
 
+class Continuation(Struct, frozen=True):
+    """A text whose likelihood is wanted. It follows the chat's `messages`, if there are any, and then `context`."""
+
+    messages: list[Message]
+    context: str
+    text: str
+
+
+class Likelihoods(Struct, frozen=True):
+    """Each continuation's log-likelihood, and whether greedy decoding would have written it."""
+
+    log_likelihoods: list[float]
+    greedy: list[bool]
+
+
 class Request(Struct, frozen=True):
-    """What a backend is asked. `task` and `example` only say where it came from."""
+    """What a backend is asked: to answer `messages`, or to give the likelihood of each of `continuations`.
+
+    `logprobs` asks for the log-probability of each token of the answer.
+    `task` and `example` only say where the request came from.
+    """
 
     messages: list[Message]
     decoding: Decoding = Decoding()
@@ -72,6 +89,12 @@ class Request(Struct, frozen=True):
     repeat: int = 0
     task: str = ""
     example: str = ""
+    continuations: tuple[Continuation, ...] = ()
+    logprobs: bool = False
+
+    @property
+    def kind(self) -> Literal["generate", "likelihood"]:
+        return "likelihood" if self.continuations else "generate"
 
     @property
     def seed(self) -> int:
@@ -84,6 +107,8 @@ class Generation(Struct, frozen=True, omit_defaults=True):
 
     `tool_calls` are a server's native calls, as `{"name", "arguments"}` with the arguments as they were sent.
     `thinking` says that the chat template opened a reasoning block, so `text` starts inside it.
+    `likelihoods` answers a likelihood request, and `text` is then the likeliest continuation.
+    `model` is the name that a server answered as, and `dropped` the decoding settings that it refused.
     """
 
     text: str
@@ -95,6 +120,10 @@ class Generation(Struct, frozen=True, omit_defaults=True):
     tool_calls: list[dict[str, Any]] | None = None
     thinking: bool = False
     key: str = ""
+    likelihoods: Likelihoods | None = None
+    logprobs: list[float] | None = None
+    model: str | None = None
+    dropped: tuple[str, ...] = ()
 
     @classmethod
     def failure(cls, error: str) -> "Generation":
@@ -103,6 +132,10 @@ class Generation(Struct, frozen=True, omit_defaults=True):
     @property
     def failed(self) -> bool:
         return self.finish_reason == "error"
+
+
+Dialogue = Generator[list[Request], list[Generation], _Result]
+"""Yields the requests of its next round, is sent their answers, and returns its result."""
 
 
 class Score(Struct, frozen=True):
@@ -154,6 +187,10 @@ class Identity(Struct, frozen=True, kw_only=True):
     attempt: str | None = None
     answers_by: list[str] = []
 
+    @property
+    def sha256(self) -> str:
+        return digest(hashed(self))
+
 
 class Prompting(Struct, frozen=True, kw_only=True):
     """How a task's examples become requests. `fewshot` holds the shots as finished messages."""
@@ -166,6 +203,10 @@ class Prompting(Struct, frozen=True, kw_only=True):
     grammar: str | None = None
     repeats: int = 1
 
+    @property
+    def sha256(self) -> str:
+        return digest([hashed(self), msgspec.json.encode(self.schema)])
+
 
 class Selection(Struct, frozen=True):
     """Which of a dataset's examples a run holds."""
@@ -177,18 +218,19 @@ class Selection(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
-    """Every input of a run. Its hash is the run's id."""
+    """Every input of a run. Its hash is the run's id. `dropped` are decoding settings that a server refused."""
 
     model: Identity
     prompting: Prompting
     dataset_sha256: str
     selection: Selection
     scorers: list[dict[str, Any]]
+    dropped: tuple[str, ...] = ()
 
     @property
     def run_id(self) -> str:
         # The order of a schema's keys steers decoding, and `digest` is blind to order.
-        return digest([self, msgspec.json.encode(self.prompting.schema)])[:16]
+        return digest([hashed(self), msgspec.json.encode(self.prompting.schema)])[:16]
 
 
 class Run(Struct, frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ import pytest
 
 from slmgate.backends.base import RenderedPrompt
 from slmgate.backends.gguf_file import read_gguf
-from slmgate.devices.doctor import diagnose
+from slmgate.runs.doctor import diagnose
 
 TEXT = "Answer in one word. Hello"
 SOUND = {"text": TEXT, "tokens": [1, 5, 6, 2, 7], "token_count": 5, "bos_token": 1, "stop_tokens": [2]}

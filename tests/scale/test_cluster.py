@@ -15,7 +15,7 @@ from support.cluster import runtimes
 from slmgate.errors import BackendError, UsageError
 from slmgate.runs.cluster import Cluster, Job
 from slmgate.runs.cluster_worker import perform
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 
 IMPATIENT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "2s"}
 QUESTION = "Which of the nine lighthouses on the northern coast was the first to be lit by electric lamps?"
@@ -32,8 +32,8 @@ def work(project, jsonl, monkeypatch):
 
 
 def identity(cluster=None):
-    with Runner({"task": "t", "cluster": cluster}) as runner:
-        return runner.model("m").identity
+    with Project({"task": "t", "cluster": cluster}) as opened:
+        return opened.model("m").identity
 
 
 def test_a_worker_with_other_weights_is_named(cli, work, dask, project):
@@ -71,8 +71,8 @@ def test_the_hardware_is_the_workers(work, dask, project):
 
 def test_a_worker_that_joins_late_proves_itself(work, dask, project):
     dask.worker()
-    with Runner({"task": "t", "cluster": dask.address}) as runner:
-        backend = runner.model("m").backend
+    with Project({"task": "t", "cluster": dask.address}) as opened:
+        backend = opened.model("m").backend
         assert backend.identity() == identity()
         unloadable(project / "model", b"newer weights")
         with pytest.raises(UsageError, match=r"differs from the other workers': weights_sha256"):

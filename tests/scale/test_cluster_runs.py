@@ -10,7 +10,7 @@ from support.cluster import DaskCluster, runtimes, until
 from support.stores import stored_generations
 
 import slmgate
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 
 pytestmark = pytest.mark.weights
 
@@ -105,8 +105,8 @@ def test_checkpoints_run_side_by_side(local, watched):
 
 
 def test_prompts_and_probabilities_come_from_a_worker(config, cluster):
-    with Runner({"task": "capitals", "config": config, "cluster": cluster.address}) as runner:
-        model, (task,) = runner.model("small"), runner.tasks
+    with Project({"task": "capitals", "config": config, "cluster": cluster.address}) as opened:
+        model, (task,) = opened.model("small"), opened.tasks
         prompt = model.backend.render(model.requests(task, task.examples)[0])
         tokens = model.backend.tokenize(f"{prompt.text} Paris")
         assert model.backend.log_probabilities(tokens, prompt.token_count).argmax() == tokens[-1]

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from msgspec import Struct
 
+from slmgate.plugins import load_plugin, plugin_names
 from slmgate.records import Generation, Identity, Request
 from slmgate.settings import Place
 
@@ -23,8 +26,31 @@ class BackendSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     source: str
 
 
+class Traits(Struct, frozen=True, kw_only=True):
+    """What a backend says of itself, as the class attribute `traits`. The defaults assume the least.
+
+    `claims` is asked, with a source and the path that it would be, when a model names no backend.
+    `served` says that another program answers: its replies are checked, and its settings may hold a secret.
+    `replays` says that the answers were made earlier, so nothing new can be asked.
+    """
+
+    claims: Callable[[str, Path], bool] = lambda _source, _path: False
+    served: bool = True
+    replays: bool = False
+
+
+@cache
+def traits_of(backend: str) -> Traits:
+    """The traits of the backend with this name. One that is not installed, or has none, gets the defaults."""
+    kind = load_plugin("backend", backend, Place()) if backend in plugin_names("backend") else None
+    return getattr(kind, "traits", Traits())
+
+
 class Backend(Protocol):
-    """A runtime with one model. It loads on first use, and again after `close`."""
+    """A runtime with one model. It loads on first use, and again after `close`.
+
+    It may have `traits`, and what else it can do shows in the further protocols below.
+    """
 
     Settings: ClassVar[type[BackendSettings]]
 
@@ -96,6 +122,12 @@ class GivesLogits(Protocol):
 
     def log_probabilities(self, tokens: list[int], start: int) -> NDArray[np.float32]:
         """One row over the vocabulary for each of `tokens[start:]`, given the tokens before it."""
+
+
+@runtime_checkable
+class GivesLikelihoods(Protocol):
+    def likelihoods(self, requests: Sequence[Request]) -> Answers:
+        """Answers likelihood requests, as `generate` answers the others."""
 
 
 @runtime_checkable

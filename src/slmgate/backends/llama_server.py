@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import ClassVar
 
-from slmgate.backends.base import BackendSettings
+from slmgate.backends.base import BackendSettings, Traits
 from slmgate.backends.child import Logged
 from slmgate.backends.served.launch import HOST, Launched, LaunchSettings
 from slmgate.errors import ConfigError
@@ -22,6 +22,7 @@ class LlamaServerSettings(LaunchSettings, frozen=True, kw_only=True):
 
 class LlamaServer(Launched):
     Settings: ClassVar[type[BackendSettings]] = LlamaServerSettings
+    traits = Traits()
     only_kind = "llama-server"
     settings: LlamaServerSettings
 

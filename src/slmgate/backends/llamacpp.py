@@ -6,11 +6,12 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from slmgate.backends.base import BackendSettings
+from slmgate.backends.base import BackendSettings, Traits
 from slmgate.backends.embedded.backend import ENGINE_VERSION, Embedded, EmbeddedSettings, choose_template
 from slmgate.backends.embedded.hardware import find_gpu, versions
 from slmgate.backends.gguf_file import read_gguf
 from slmgate.backends.hub import locate
+from slmgate.backends.served.settings import is_url
 from slmgate.files.digests import gguf_parts, weights_sha256
 from slmgate.records import Identity
 
@@ -26,8 +27,13 @@ class LlamaCppSettings(EmbeddedSettings, frozen=True, kw_only=True):
     kv_cache_type: Literal["f32", "f16", "bf16", "q8_0", "q4_0"] = "f16"
 
 
+def _is_gguf(source: str, path: Path) -> bool:
+    return source.lower().endswith(".gguf") and not (is_url(source) or path.is_dir())
+
+
 class LlamaCpp(Embedded):
     Settings: ClassVar[type[BackendSettings]] = LlamaCppSettings
+    traits = Traits(claims=_is_gguf, served=False)
     loader = "slmgate.backends.embedded.llama_engine:load"
     settings: LlamaCppSettings
 

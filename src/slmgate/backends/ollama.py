@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from slmgate.backends.base import BackendSettings
+from slmgate.backends.base import BackendSettings, Traits
 from slmgate.backends.child import Logged
 from slmgate.backends.served.launch import HOST, Launched, LaunchSettings
 from slmgate.files.digests import file_sha256
@@ -28,6 +28,7 @@ class OllamaSettings(LaunchSettings, frozen=True, kw_only=True):
 
 class Ollama(Launched):
     Settings: ClassVar[type[BackendSettings]] = OllamaSettings
+    traits = Traits()
     only_kind = "ollama"
     settings: OllamaSettings
 

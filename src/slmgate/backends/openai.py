@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec.structs import replace
 
-from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing
-from slmgate.backends.served.settings import ServedSettings, with_declared
+from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing, Traits
+from slmgate.backends.served.settings import ServedSettings, is_url, with_declared
 from slmgate.errors import ConfigError
 from slmgate.records import Identity, Request, digest
 from slmgate.settings import Place
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 class OpenAI:
     Settings: ClassVar[type[BackendSettings]] = ServedSettings
+    traits = Traits(claims=lambda source, _: is_url(source))
     only_kind: ClassVar[str | None] = None
 
     def __init__(self, settings: Any, place: Place) -> None:

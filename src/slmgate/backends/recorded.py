@@ -1,11 +1,14 @@
 """Outputs that were generated elsewhere, read from rows of `{id, output}`."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
-from slmgate.backends.base import Answers, BackendSettings
+from slmgate.backends.base import Answers, BackendSettings, Traits
+from slmgate.backends.served.settings import is_url
 from slmgate.errors import DataError
 from slmgate.files.digests import file_sha256
 from slmgate.files.exports import restored
@@ -13,9 +16,16 @@ from slmgate.files.rows import read_rows
 from slmgate.records import Generation, Identity, Request
 from slmgate.settings import Place
 
+_OUTPUT_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|xlsx|parquet)(\.\w+)?$", re.IGNORECASE)
+
+
+def _is_output_file(source: str, path: Path) -> bool:
+    return bool(_OUTPUT_FILE.search(source)) and not (is_url(source) or path.is_dir())
+
 
 class Recorded:
     Settings: ClassVar[type[BackendSettings]] = BackendSettings
+    traits = Traits(claims=_is_output_file, served=False, replays=True)
 
     def __init__(self, settings: BackendSettings, place: Place) -> None:
         self._path = place.path(settings.source)

@@ -135,9 +135,10 @@ def promote(
 ) -> None:
     """Make a model the baseline, in slmgate.lock."""
     import slmgate
-    from slmgate.cli.output import emit, lazily
+    from slmgate.cli.output import emit
+    from slmgate.report.lock import show_lock
 
-    emit(slmgate.promote(model, config=config), json, lazily("lock", "show_lock"))
+    emit(slmgate.promote(model, config=config), json, show_lock)
 
 
 @commands.command()
@@ -161,7 +162,8 @@ def plan(
 ) -> None:
     """Tell what the suite can detect, and how many labels it lacks."""
     import slmgate
-    from slmgate.cli.output import emit, lazily
+    from slmgate.cli.output import emit
+    from slmgate.report.plan import show_plan
 
     planned = slmgate.plan(
         baseline,
@@ -176,4 +178,4 @@ def plan(
         config=config,
         **keys.arguments,
     )
-    emit(planned, json, lazily("plan", "show_plan"))
+    emit(planned, json, show_plan)

@@ -1,17 +1,21 @@
 """The entry point: gathers the commands and turns every failure into one message and an exit status."""
 
 import gc
-import importlib
 import os
 import sys
 from typing import Annotated
 
 import typer
 
+from slmgate.canaries import commands as canaries
+from slmgate.cli import data, gate, run, schema
+from slmgate.devices import commands as devices
 from slmgate.errors import SlmgateError
+from slmgate.judges import commands as judges
+from slmgate.lookback import commands as lookback
+from slmgate.starter import commands as starter
 
 _INTERRUPTED = 130
-COMMAND_MODULES = ("start", "run", "gate", "data", "judge", "device", "canary", "history", "schema")
 
 app = typer.Typer(
     help="Decide whether a small language model may ship.",
@@ -21,8 +25,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for module in COMMAND_MODULES:
-    app.add_typer(importlib.import_module(f"slmgate.cli.{module}").commands)
+for module in (starter, run, gate, data, judges, devices, canaries, lookback, schema):
+    app.add_typer(module.commands)
 
 
 def _print_version(asked: bool) -> None:

@@ -56,21 +56,36 @@ def deliver(decision: "Decision", reports: Reports) -> NoReturn:
     """
     from slmgate.cli.messages import say
 
-    emit(decision, reports.json, lazily("terminal", "show_decision"))
+    emit(decision, reports.json, _show_decision)
     status = exit_status(decision, reports.fail_on)
-    files = (
-        (reports.html, lazily("html", "render_html"), ()),
-        (reports.markdown, lazily("markdown", "render_markdown"), ()),
-        (reports.junit, lazily("junit", "render_junit"), (reports.fail_on is FailOn.warn,)),
-    )
-    for path, render, options in files:
+    for path, text in _report_files(decision, reports):
         try:
-            if path:
-                write_report(path, render(decision, *options))
+            write_report(path, text)
         except UsageError as error:
             say(f"error: {error}")
             status = status or error.exit_status
     raise typer.Exit(status)
+
+
+def _show_decision(decision: "Decision") -> None:
+    from slmgate.report.terminal import show_decision
+
+    show_decision(decision)
+
+
+def _report_files(decision: "Decision", reports: Reports) -> Iterator[tuple[Path, str]]:
+    if reports.html:
+        from slmgate.report.html import render_html
+
+        yield reports.html, render_html(decision)
+    if reports.markdown:
+        from slmgate.report.markdown import render_markdown
+
+        yield reports.markdown, render_markdown(decision)
+    if reports.junit:
+        from slmgate.report.junit import render_junit
+
+        yield reports.junit, render_junit(decision, reports.fail_on is FailOn.warn)
 
 
 def write_report(path: Path, text: str) -> None:

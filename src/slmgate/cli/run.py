@@ -1,13 +1,12 @@
 """Commands that run models, show runs and build files."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from slmgate.cli.options import ConfigFile, Json, ShowHeldout, Work, grouped
-from slmgate.cli.output import emit, lazily
+from slmgate.cli.output import emit
 
 commands = typer.Typer()
 
@@ -21,9 +20,10 @@ def run(
 ) -> None:
     """Run models on a suite, a task or a file, and rank them."""
     from slmgate.release.run import run
+    from slmgate.report.runs import show_runs
 
     report = run(*models, **work.options)
-    emit(report, json, lazily("runs", "show_runs"))
+    emit(report, json, show_runs)
     if any(run.errors for run in report.runs):
         raise typer.Exit(3)
 
@@ -38,36 +38,7 @@ def show(
 ) -> None:
     """Show a stored run: its scores, manifest and failed examples."""
     from slmgate.release.run import show
+    from slmgate.report.runs import show_run
 
     detail = show(run, examples=example or (), show_heldout=show_heldout, config=config)
-    emit(detail, json, lambda shown: lazily("runs", "show_run")(shown, bool(example)))
-
-
-@commands.command()
-def build(
-    checkpoint: Annotated[
-        str, Argument(help="A folder, a Hub id, an adapter, an F16 GGUF, or a name from the config.")
-    ],
-    quantization: Annotated[str, Option("--quantization", "-q", metavar="TYPE", help="F16, Q8_0, ...")] = "Q4_K_M",
-    output: Annotated[Path | None, Option("--output", "-o", help="[default: NAME.TYPE.gguf]")] = None,
-    imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
-    output_type: Annotated[str | None, Option(metavar="TYPE", help="The output layer's own type.")] = None,
-    embedding_type: Annotated[str | None, Option(metavar="TYPE", help="The token embeddings' own type.")] = None,
-    llama_cpp: Annotated[Path | None, Option(metavar="FOLDER", help="Your own llama.cpp checkout.")] = None,
-    config: ConfigFile = None,
-    json: Json = False,
-) -> None:
-    """Turn a checkpoint into a quantized GGUF."""
-    from slmgate.release.build import build
-
-    built = build(
-        checkpoint,
-        quantization=quantization,
-        output=output,
-        imatrix=imatrix,
-        output_type=output_type,
-        embedding_type=embedding_type,
-        llama_cpp=llama_cpp,
-        config=config,
-    )
-    emit(built, json, lazily("runs", "show_build"))
+    emit(detail, json, lambda shown: show_run(shown, bool(example)))

@@ -77,7 +77,7 @@ def gathering(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
 
 def noise_floor(model: Model, tasks: Sequence[Task], size: int) -> Agreement | None:
     """The model's stored outputs against fresh ones, generated under other batching where its backend has any."""
-    if isinstance(model, StoredModel) or model.identity.backend == "recorded":
+    if isinstance(model, StoredModel) or model.traits.replays:
         return None
     drawn = sample(tasks, size)
     batched = takes_option(model.spec, model.place, "concurrency")

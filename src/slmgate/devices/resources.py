@@ -15,10 +15,10 @@ from slmgate.config.device import DeviceSpec
 from slmgate.devices import machine
 from slmgate.devices.sampling import sample
 from slmgate.progress import log, track
-from slmgate.records import Request, digest
+from slmgate.records import Request
 from slmgate.results.device import Latency, Resources, Sustained, SustainedPoint
 from slmgate.runs.model import Model
-from slmgate.runs.runner import now
+from slmgate.runs.running import now
 from slmgate.runs.tasks import Task
 
 _POINTS = 20
@@ -49,7 +49,7 @@ class _Lap(NamedTuple):
 
 
 def identity_sha256(model: Model) -> str:
-    return digest(replace(model.identity, attempt=None))
+    return replace(model.identity, attempt=None).sha256
 
 
 def measure_resources(model: Model, tasks: Sequence[Task], spec: DeviceSpec) -> Resources:

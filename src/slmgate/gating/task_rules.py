@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec.structs import replace
 
+from slmgate.backends.base import traits_of
 from slmgate.data.selection import spelt_alike
 from slmgate.gating.pairs import Pair
 from slmgate.gating.wording import count, points, some
@@ -16,7 +17,6 @@ from slmgate.stats.significance import Floats
 
 NO_SIGNAL_SCORE = 0.02
 NO_SIGNAL_EMPTY = 0.9
-_SERVED = ("openai", "llama-server", "ollama", "command")
 
 
 def task_reasons(pair: Pair) -> Iterator[Reason]:
@@ -88,7 +88,7 @@ def _no_signal(pair: Pair) -> Iterator[Reason]:
         message = f"both sides score under {NO_SIGNAL_SCORE:.0%}. Check the prompt, the scorer and the token limit."
         yield task_reason(pair, "inconclusive", "no-signal", message, SCORE)
     for name, run in _sides(pair):
-        if run.manifest and (run.manifest.model.backend in _SERVED or run.manifest.model.pinned != "verified"):
+        if run.manifest and (traits_of(run.manifest.model.backend).served or run.manifest.model.pinned != "verified"):
             replies = [g for o in run.outcomes for g in o.generations if g.finish_reason in ("stop", "length")]
             empty = sum(not (reply.text.strip() or reply.tool_calls) for reply in replies)
             if empty > NO_SIGNAL_EMPTY * len(replies):

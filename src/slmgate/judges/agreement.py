@@ -8,8 +8,8 @@ import numpy as np
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
+from slmgate.judges.scorer import FAIL, FIRST, PASS, SECOND, TIE, JudgeSettings, Mode
 from slmgate.results.judging import Accord, Calibration, Rate
-from slmgate.scorers.judge import FAIL, FIRST, PASS, SECOND, TIE, JudgeSettings, Mode
 from slmgate.stats.intervals import wilson
 
 UNREADABLE = "(unreadable)"

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from slmgate.errors import DataError
 from slmgate.files.text import read_text
 from slmgate.files.writing import replacing
+from slmgate.hashing import hashed
+from slmgate.judges.scorer import Judge
 from slmgate.records import Identity, digest
 from slmgate.results.judging import Calibration
-from slmgate.scorers.judge import Judge
 
 FOLDER = "calibrations"
 FORMAT = 1
@@ -20,7 +21,7 @@ FORMAT = 1
 
 def pin(judge: Judge, identity: Identity) -> dict[str, Any]:
     """The exact judge. `attempt` is left out: it is new at each run, and no calibration would ever be found."""
-    pinned = {**judge.instrument(), "model": replace(identity, attempt=None)}
+    pinned = {**judge.instrument(), "model": hashed(replace(identity, attempt=None))}
     return msgspec.json.decode(msgspec.json.encode(pinned), type=dict[str, Any])
 
 

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from slmgate.judges import archive
 from slmgate.judges.family import kinship
 from slmgate.judges.pairwise import judge_runs
+from slmgate.judges.scorer import Judge
 from slmgate.records import Run
 from slmgate.results.decision import Level, Reason
 from slmgate.results.judging import Calibration, PassRate
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.tasks import Task
 from slmgate.scorers.base import Answer
-from slmgate.scorers.judge import Judge
 from slmgate.scorers.text import answer_of
 
 Remark = tuple[Level, str, str]
@@ -31,24 +31,24 @@ class JudgedPair:
     reasons: list[Reason] = field(default_factory=list)
 
 
-def judge_pair(runner: Runner, task: Task, baseline: Run, candidate: Run) -> JudgedPair:
+def judge_pair(project: Project, task: Task, baseline: Run, candidate: Run) -> JudgedPair:
     pair = JudgedPair(baseline, candidate)
-    scoring = runner.scoring(task)
-    for judge in scoring.judges:
+    scoring = project.scoring(task)
+    for judge in (scorer for scorer in scoring.asking if isinstance(scorer, Judge)):
         from slmgate.judges.agreement import refusal  # Only a task with a judge pays for NumPy.
 
-        metrics, model = scoring.metrics_of(judge), runner.model(judge.settings.model)
+        metrics, model = scoring.metrics_of(judge), project.model(judge.settings.model)
         if judge.pairwise:
             runs = judge_runs(judge, model, metrics, pair.baseline, pair.candidate, task.policy.seed)
             pair.baseline, pair.candidate = runs
-        remarks = [*_about_the_model(runner, judge, candidate), *_about_length(judge, pair)]
+        remarks = [*_about_the_model(project, judge, candidate), *_about_length(judge, pair)]
         pinned = archive.pin(judge, model.identity)
-        if calibration := archive.find(runner.config.root, pinned):
+        if calibration := archive.find(project.config.root, pinned):
             why = refusal(calibration, judge.settings)
             rates = [] if judge.pairwise else list(_pass_rates(calibration, pair, metrics[0]))
             pair.calibrations.append(replace(calibration, task=task.name, refusal=why, pass_rates=rates))
         else:
-            why = _never_calibrated(judge, task, archive.changes_since_calibration(runner.config.root, pinned))
+            why = _never_calibrated(judge, task, archive.changes_since_calibration(project.config.root, pinned))
         if why:
             pair.uncalibrated |= dict.fromkeys(metrics, why)
         pair.reasons += [
@@ -74,9 +74,9 @@ def _pass_rates(calibration: Calibration, pair: JudgedPair, metric: str) -> Iter
             yield PassRate(side=side, raw=sum(scores) / len(scores), corrected=corrected, lo=lo, hi=hi)
 
 
-def _about_the_model(runner: Runner, judge: Judge, candidate: Run) -> Iterator[Remark]:
-    model = runner.model(judge.settings.model)
-    names = _names(runner, model.name), _names(runner, candidate.model)
+def _about_the_model(project: Project, judge: Judge, candidate: Run) -> Iterator[Remark]:
+    model = project.model(judge.settings.model)
+    names = _names(project, model.name), _names(project, candidate.model)
     if candidate.manifest and (sign := kinship(model.identity, names[0], candidate.manifest.model, names[1])):
         message = f"The judge {model.name} and the candidate look like one model family: {sign}."
         yield "warn", "judge-family", f"{message} Judges favour their kin."
@@ -86,8 +86,8 @@ def _about_the_model(runner: Runner, judge: Judge, candidate: Run) -> Iterator[R
         yield level, "unverified-judge", f"{message}, so it may not be the model that was calibrated."
 
 
-def _names(runner: Runner, name: str) -> list[str]:
-    spec = runner.config.models.get(name)
+def _names(project: Project, name: str) -> list[str]:
+    spec = project.config.models.get(name)
     if spec is None:
         return [name]
     return [name, spec.source, *(str(spec.options.get(key) or "") for key in ("name", "weights", "base"))]

@@ -9,8 +9,8 @@ from slmgate.data.examples import spelled
 from slmgate.errors import DataError
 from slmgate.files.rows import SourceRow, column_name, read_rows, row_error
 from slmgate.judges.agreement import UNREADABLE, Judged
+from slmgate.judges.scorer import FAIL, FIRST, PASS, SECOND, TIE, VERDICTS, Mode
 from slmgate.records import Example
-from slmgate.scorers.judge import FAIL, FIRST, PASS, SECOND, TIE, VERDICTS, Mode
 from slmgate.scorers.text import as_text, normalized, shown
 
 MAX_CATEGORIES = 20

@@ -6,10 +6,10 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from slmgate.data.selection import draw
+from slmgate.judges.scorer import FIRST, SECOND, TIE, Judge, Verdict, judged_text
 from slmgate.records import SCORE, Example, Outcome, Run, Score
 from slmgate.runs.model import Model
 from slmgate.scorers.base import Unscored
-from slmgate.scorers.judge import FIRST, SECOND, TIE, Judge, Verdict, judged_text
 from slmgate.scorers.text import answer_of
 
 Contest = tuple[Example, str, str]

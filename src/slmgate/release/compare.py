@@ -30,7 +30,7 @@ from slmgate.release.preflight import (
 from slmgate.release.sides import check_comparable, main_metric, match_tasks, read_side, with_score
 from slmgate.results.decision import Decision, Reason
 from slmgate.results.judging import Calibration
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.tasks import task_policy
 from slmgate.settings import Place, convert
 
@@ -56,9 +56,9 @@ def compare(
     """
     critical = [critical] if isinstance(critical, str) else critical
     keys = Keys(id=id_key, score=score_key, slices=tuple(slice_keys), cluster=cluster_key)
-    with Runner({"config": config, "task": task}) as runner:
-        found = Comparison(runner, baseline, candidate, critical, policy, keys)
-        decision = decide(found.pairs, found.flagged(runner.config.gate), found.reasons, show_heldout=show_heldout)
+    with Project({"config": config, "task": task}) as project:
+        found = Comparison(project, baseline, candidate, critical, policy, keys)
+        decision = decide(found.pairs, found.flagged(project.config.gate), found.reasons, show_heldout=show_heldout)
         return replace(decision, calibrations=found.calibrations)
 
 
@@ -67,17 +67,17 @@ class Comparison:
 
     def __init__(
         self,
-        runner: Runner,
+        project: Project,
         baseline: str | Path,
         candidate: str | Path,
         critical: Sequence[str],
         flags: dict[str, Any] | None = None,
         keys: Keys | None = None,
     ) -> None:
-        self.runner, self.critical, self.flags = runner, critical, flags or {}
-        general, task = self.flagged(runner.config.gate), runner.options.get("task")
+        self.project, self.critical, self.flags = project, critical, flags or {}
+        general, task = self.flagged(project.config.gate), project.options.get("task")
         self.keys = replace(keys or Keys(), metrics=(*general.metrics, *general.floors))
-        logs = [read_side(runner, reference, self.keys) for reference in (baseline, candidate)]
+        logs = [read_side(project, reference, self.keys) for reference in (baseline, candidate)]
         runs, unpaired = match_tasks(logs[0], logs[1], task)
         self.reasons: list[Reason] = [*unpaired, *(reason for log in logs for reason in log.reasons)]
         self.pairs: list[Pair] = []
@@ -99,7 +99,7 @@ class Comparison:
         judged = self._judged(old, new)
         main = main_metric(judged.baseline, judged.candidate, self.keys.score)
         lower = [*lower_is_better, *_metrics(old, new, lambda scorer: scorer.get("lower_is_better", ()))]
-        policy = task_policy(self.runner.config, new.task, spec)
+        policy = task_policy(self.project.config, new.task, spec)
         policy = with_faults(policy, [SCORE if metric == main else metric for metric in lower])
         pair = Pair(
             with_score(judged.baseline, main),
@@ -118,7 +118,7 @@ class Comparison:
             )
 
     def _spec(self, run: Run) -> TaskSpec:
-        config = self.runner.config
+        config = self.project.config
         if run.task in config.tasks:
             return config.tasks[run.task]
         ready = ready_task(run.task, config.root) if run.manifest else None
@@ -127,10 +127,10 @@ class Comparison:
     def _judged(self, old: Run, new: Run) -> JudgedPair:
         """Only the config can tell whether a stored run's judge is calibrated."""
         metrics = _metrics(old, new, lambda scorer: [SCORE] if scorer["type"] == "judge" else [])
-        if metrics and new.task in self.runner.config.tasks:
-            task = whole_task(self.runner, new.task)
-            if self.runner.scoring(task).manifest() == _scorers(old, new):
-                return judge_pair(self.runner, task, old, new)
+        if metrics and new.task in self.project.config.tasks:
+            task = whole_task(self.project, new.task)
+            if self.project.scoring(task).manifest() == _scorers(old, new):
+                return judge_pair(self.project, task, old, new)
         why = "the config has no task with this judge, so its calibration is unknown"
         return JudgedPair(old, new, uncalibrated=dict.fromkeys(metrics, why))
 
@@ -144,9 +144,9 @@ class Comparison:
         scopes = [Scope(set(pair.slices), set(pair.metrics)) for pair in self.pairs if pair.role == "task"]
         require(targets(convert(self.flags, Policy, Place())), scopes, Place())
         for pair in self.pairs:
-            if pair.task in self.runner.config.tasks:
-                check_task_policy(self.runner, pair.task, [Scope(set(pair.slices), set(pair.metrics))])
-        check_general_policy(self.runner, self.critical, scopes)
+            if pair.task in self.project.config.tasks:
+                check_task_policy(self.project, pair.task, [Scope(set(pair.slices), set(pair.metrics))])
+        check_general_policy(self.project, self.critical, scopes)
         self.reasons += self._unguarded(scopes)
 
     def _unguarded(self, scopes: list[Scope]) -> Iterator[Reason]:

@@ -15,9 +15,9 @@ from slmgate.gating.incidents import incident_reasons
 from slmgate.gating.pairs import Pair
 from slmgate.gating.task_rules import task_reason
 from slmgate.judges.gate import judge_pair
+from slmgate.ledger.lock import find_baseline
 from slmgate.progress import log
 from slmgate.records import SCORE, Example, Outcome, Run
-from slmgate.release.lock import find_baseline
 from slmgate.release.preflight import (
     check_policy,
     contamination,
@@ -30,12 +30,12 @@ from slmgate.results.decision import Decision, Reason
 from slmgate.results.judging import Calibration
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.stored_model import StoredModel
 from slmgate.runs.tasks import Task
 
 if TYPE_CHECKING:
-    from slmgate.release.canary import Canary
+    from slmgate.canaries.check import Canary
 
 
 class GateResult(NamedTuple):
@@ -55,19 +55,19 @@ def gate(
     **options: Unpack[RunOptions],
 ) -> Decision:
     """Decides whether `model` may replace the baseline: the one named, else the promoted one, else the config's."""
-    with Runner(options) as runner:
-        candidate = runner.model(model)
-        reference, notes = find_baseline(runner, baseline)
+    with Project(options) as project:
+        candidate = project.model(model)
+        reference, notes = find_baseline(project, baseline)
         result = gate_models(
-            runner, reference, candidate, critical=critical, early_stop=early_stop, show_heldout=show_heldout
+            project, reference, candidate, critical=critical, early_stop=early_stop, show_heldout=show_heldout
         )
         decision = with_reasons(result.decision, notes)
-        remember(runner, candidate, decision)
+        remember(project, candidate, decision)
         return decision
 
 
 def gate_models(
-    runner: Runner,
+    project: Project,
     baseline: Model,
     candidate: Model,
     *,
@@ -77,13 +77,13 @@ def gate_models(
 ) -> GateResult:
     """Only one of the two models is loaded at a time, and neither is afterwards."""
     critical = [critical] if isinstance(critical, str) else critical
-    check_policy(runner, critical)
-    trial = _Trial(runner, baseline, candidate, critical)
+    check_policy(project, critical)
+    trial = _Trial(project, baseline, candidate, critical)
     with closing(baseline), closing(candidate):
         trial.conduct(early_stop)
     decision = decide(
         trial.pairs,
-        with_critical(runner.config.gate, critical),
+        with_critical(project.config.gate, critical),
         trial.reasons,
         show_heldout=show_heldout,
         final_share=1 - EARLY_SHARE if early_stop else 1,
@@ -95,9 +95,9 @@ def gate_models(
 class _Trial:
     """Gathers the evidence, in the order that loads the models least often."""
 
-    def __init__(self, runner: Runner, baseline: Model, candidate: Model, critical: Sequence[str]) -> None:
-        self.runner, self.baseline, self.candidate = runner, baseline, candidate
-        self.policies = {task: policy_of(runner, task, critical) for task in runner.tasks}
+    def __init__(self, project: Project, baseline: Model, candidate: Model, critical: Sequence[str]) -> None:
+        self.project, self.baseline, self.candidate = project, baseline, candidate
+        self.policies = {task: policy_of(project, task, critical) for task in project.tasks}
         self.pairs: list[Pair] = []
         self.reasons: list[Reason] = []
         self.calibrations: list[Calibration] = []
@@ -105,8 +105,8 @@ class _Trial:
         self._loaded: Model | None = None
 
     def conduct(self, early_stop: bool) -> None:
-        smoke = [task for task in self.runner.tasks if task.spec.smoke]
-        tasks = [task for task in self.runner.tasks if not task.spec.smoke]
+        smoke = [task for task in self.project.tasks if task.spec.smoke]
+        tasks = [task for task in self.project.tasks if not task.spec.smoke]
         self._check_first()
         canary = self._prepare_canary()
         self._run_both(smoke)
@@ -124,8 +124,8 @@ class _Trial:
             self.reasons += reasons
 
     def _check_first(self) -> None:
-        self.runner.check([self.baseline, self.candidate])
-        self.reasons += contamination(self.candidate, self.runner.tasks)
+        self.project.check([self.baseline, self.candidate])
+        self.reasons += contamination(self.candidate, self.project.tasks)
         self.reasons += [reason for task, policy in self.policies.items() for reason in unsampled_slices(task, policy)]
 
     def _use(self, model: Model) -> Model:
@@ -138,15 +138,15 @@ class _Trial:
         order = [self.baseline, self.candidate]
         if self._loaded is self.candidate:
             order.reverse()
-        runs = {model: [self.runner.run(self._use(model), task) for task in tasks] for model in dict.fromkeys(order)}
+        runs = {model: [self.project.run(self._use(model), task) for task in tasks] for model in dict.fromkeys(order)}
         for task, old, new in zip(tasks, runs[self.baseline], runs[self.candidate], strict=True):
             self._add(task, old, new)
 
     def _run_watched(self, tasks: list[Task]) -> None:
-        baselines = [self.runner.run(self._use(self.baseline), task) for task in tasks]
+        baselines = [self.project.run(self._use(self.baseline), task) for task in tasks]
         for task, old in zip(tasks, baselines, strict=True):
             watch = self._watch(task, old, share=1 / len(tasks))
-            new = self.runner.run(self._use(self.candidate), task, watch)
+            new = self.project.run(self._use(self.candidate), task, watch)
             if watch and watch.reason:
                 self.reasons.append(watch.reason)
                 visited = {outcome.example.id for outcome in new.outcomes}
@@ -157,7 +157,7 @@ class _Trial:
             self._add(task, old, new)
 
     def _watch(self, task: Task, baseline: Run, share: float) -> EarlyStop | None:
-        if task.spec.cluster or self.runner.scoring(task).judges:
+        if task.spec.cluster or self.project.scoring(task).asking:
             log.info(
                 "%s runs to its end: stopping early needs examples that are independent and not judged.", task.name
             )
@@ -166,12 +166,12 @@ class _Trial:
         return EarlyStop(baseline, policy, sorted(filter(policy.gates, self._metrics(task))), share)
 
     def _metrics(self, task: Task) -> set[str]:
-        return {SCORE, *self.runner.scoring(task).metrics}
+        return {SCORE, *self.project.scoring(task).metrics}
 
     def _add(self, task: Task, old: Run, new: Run) -> None:
-        if self.runner.scoring(task).judges and self._loaded:
+        if self.project.scoring(task).asking and self._loaded:
             self._loaded.close()
-        judged = judge_pair(self.runner, task, old, new)
+        judged = judge_pair(self.project, task, old, new)
         role: Literal["smoke", "task"] = "smoke" if task.spec.smoke else "task"
         pair = Pair(
             judged.baseline, judged.candidate, self.policies[task], role, task.spec.cluster, judged.uncalibrated
@@ -193,11 +193,11 @@ class _Trial:
             return None
         model = self._use(self.candidate)
         answers = [model.ask([request])[0] for request in model.requests(task, [example])]
-        return self.runner.scoring(task).outcomes([example], [answers])[0]
+        return self.project.scoring(task).outcomes([example], [answers])[0]
 
     def _prepare_canary(self) -> "Canary | None":
-        if not (self.runner.suite and self.runner.suite.canary):
+        if not (self.project.suite and self.project.suite.canary):
             return None
-        from slmgate.release.canary import Canary
+        from slmgate.canaries.check import Canary
 
-        return Canary(self.runner, self.baseline, self.candidate, self.runner.suite.canary)
+        return Canary(self.project, self.baseline, self.candidate, self.project.suite.canary)

@@ -16,7 +16,7 @@ from slmgate.release.compare import Comparison
 from slmgate.release.preflight import check_policy, policy_of, with_critical
 from slmgate.results.plan import Plan
 from slmgate.runs.options import RunOptions
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.stats.paired import design_effect
 
 ASSUMED_CHURN = 0.06
@@ -44,12 +44,12 @@ def plan(
         raise UsageError("--drop and --churn are fractions, such as 0.05 for 5 points, and --size is at least 1.")
     if (baseline is None) != (candidate is None) or (baseline and sizes):
         raise UsageError("Give both a baseline and a candidate, or else --size, or else the work to plan for.")
-    with Runner(options) as runner:
+    with Project(options) as project:
         if baseline is not None and candidate is not None:
             keys = Keys(id=id_key, score=score_key, slices=tuple(slice_keys), cluster=cluster_key)
-            pairs = Comparison(runner, baseline, candidate, critical, keys=keys).pairs
+            pairs = Comparison(project, baseline, candidate, critical, keys=keys).pairs
         else:
-            pairs = [_of_sizes(runner, sizes)] if sizes else _of_tasks(runner, critical)
+            pairs = [_of_sizes(project, sizes)] if sizes else _of_tasks(project, critical)
             churn = ASSUMED_CHURN if churn is None else churn
     layouts = [layout for pair in pairs if pair.role == "task" for layout in _layouts(pair, churn)]
     if not layouts:
@@ -57,18 +57,18 @@ def plan(
     return make_plan(layouts, drop, assumed_rates=churn is not None)
 
 
-def _of_sizes(runner: Runner, sizes: Sequence[int]) -> Pair:
+def _of_sizes(project: Project, sizes: Sequence[int]) -> Pair:
     names = [OVERALL] if len(sizes) == 1 else [f"slice-{number}" for number in range(1, len(sizes) + 1)]
     examples = [Example(f"{name}/{i}", slices=(name,)) for name, n in zip(names, sizes, strict=True) for i in range(n)]
     run = _unchanged("assumed", examples, [SCORE])
-    return Pair(run, run, with_critical(runner.config.gate, names))
+    return Pair(run, run, with_critical(project.config.gate, names))
 
 
-def _of_tasks(runner: Runner, critical: Sequence[str]) -> list[Pair]:
-    check_policy(runner, critical)
-    runs = {t: _unchanged(t.name, t.examples, {SCORE, *runner.scoring(t).metrics}) for t in runner.tasks}
+def _of_tasks(project: Project, critical: Sequence[str]) -> list[Pair]:
+    check_policy(project, critical)
+    runs = {t: _unchanged(t.name, t.examples, {SCORE, *project.scoring(t).metrics}) for t in project.tasks}
     return [
-        Pair(run, run, policy_of(runner, task, critical), cluster=task.spec.cluster)
+        Pair(run, run, policy_of(project, task, critical), cluster=task.spec.cluster)
         for task, run in runs.items()
         if not task.spec.smoke
     ]

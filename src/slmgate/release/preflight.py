@@ -13,14 +13,14 @@ from slmgate.gating.wording import count, some
 from slmgate.records import INCIDENT, OVERALL, SCORE
 from slmgate.results.decision import Level, Reason
 from slmgate.runs.model import Model
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.tasks import Task, prepare_tasks
 from slmgate.settings import Place, convert, suggest
 
 
-def policy_of(runner: Runner, task: Task, critical: Sequence[str] = ()) -> Policy:
+def policy_of(project: Project, task: Task, critical: Sequence[str] = ()) -> Policy:
     """A task's policy, with the slices named on the command line and what its scorers say of their metrics."""
-    return with_critical(with_faults(task.policy, sorted(runner.scoring(task).lower_is_better)), critical)
+    return with_critical(with_faults(task.policy, sorted(project.scoring(task).lower_is_better)), critical)
 
 
 def with_faults(policy: Policy, metrics: Sequence[str]) -> Policy:
@@ -31,43 +31,43 @@ def with_critical(policy: Policy, critical: Sequence[str]) -> Policy:
     return replace(policy, critical=tuple(dict.fromkeys([*policy.critical, *critical])))
 
 
-def check_policy(runner: Runner, critical: Sequence[str]) -> None:
-    scopes = {task: _scope(runner, task) for task in runner.tasks}
+def check_policy(project: Project, critical: Sequence[str]) -> None:
+    scopes = {task: _scope(project, task) for task in project.tasks}
     for task, scope in scopes.items():
-        if task.name in runner.config.tasks:
-            check_task_policy(runner, task.name, [scope])
+        if task.name in project.config.tasks:
+            check_task_policy(project, task.name, [scope])
         _check_cluster(task)
-    check_general_policy(runner, critical, [scope for task, scope in scopes.items() if not task.spec.smoke])
+    check_general_policy(project, critical, [scope for task, scope in scopes.items() if not task.spec.smoke])
 
 
-def check_task_policy(runner: Runner, name: str, scopes: list[Scope]) -> None:
+def check_task_policy(project: Project, name: str, scopes: list[Scope]) -> None:
     """A task's own `gate` must apply to the examples at hand or, failing that, to its whole dataset."""
-    place = runner.config.place / "tasks" / name / "gate"
-    own = convert(runner.config.tasks[name].gate, Policy, place)
+    place = project.config.place / "tasks" / name / "gate"
+    own = convert(project.config.tasks[name].gate, Policy, place)
     if own.baseline:
         raise ConfigError(f"{place / 'baseline'}: a gate has one baseline for all its tasks. Name it in `gate`.")
-    require(targets(own), chain(scopes, _whole_scopes(runner, [name])), place)
+    require(targets(own), chain(scopes, _whole_scopes(project, [name])), place)
 
 
-def check_general_policy(runner: Runner, critical: Sequence[str], scopes: list[Scope]) -> None:
+def check_general_policy(project: Project, critical: Sequence[str], scopes: list[Scope]) -> None:
     """A flag must apply to the work at hand; the config's `gate`, to that or to any task in the config."""
-    config = runner.config
+    config = project.config
     require((Target("critical", pattern) for pattern in critical), scopes, Place())
-    others = _whole_scopes(runner, [name for name, spec in config.tasks.items() if not spec.smoke])
+    others = _whole_scopes(project, [name for name, spec in config.tasks.items() if not spec.smoke])
     require(targets(config.gate), chain(scopes, others), config.place / "gate")
 
 
-def whole_task(runner: Runner, name: str) -> Task:
-    return prepare_tasks(runner.config, {"task": name, "split": "all"})[0]
+def whole_task(project: Project, name: str) -> Task:
+    return prepare_tasks(project.config, {"task": name, "split": "all"})[0]
 
 
-def _whole_scopes(runner: Runner, names: list[str]) -> Iterator[Scope]:
-    return (_scope(runner, whole_task(runner, name)) for name in names)
+def _whole_scopes(project: Project, names: list[str]) -> Iterator[Scope]:
+    return (_scope(project, whole_task(project, name)) for name in names)
 
 
-def _scope(runner: Runner, task: Task) -> Scope:
+def _scope(project: Project, task: Task) -> Scope:
     slices = {name for example in task.dataset.examples for name in example.slices}
-    return Scope({OVERALL, *slices}, {SCORE, *runner.scoring(task).metrics})
+    return Scope({OVERALL, *slices}, {SCORE, *project.scoring(task).metrics})
 
 
 def _check_cluster(task: Task) -> None:

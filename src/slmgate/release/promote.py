@@ -8,11 +8,12 @@ from msgspec import Struct
 from slmgate.errors import StoreError, UsageError
 from slmgate.files.writing import replacing
 from slmgate.gating.decide import ruling
-from slmgate.release.lock import LOCK_NAME, fingerprint, portable_settings
+from slmgate.ledger.lock import LOCK_NAME, fingerprint, portable_settings
 from slmgate.results.decision import Decision, Ruling
 from slmgate.results.lock import Lock
 from slmgate.runs.model import Model
-from slmgate.runs.runner import Runner, now
+from slmgate.runs.project import Project
+from slmgate.runs.running import now
 
 _PROMOTABLE = ("pass", "warn")
 
@@ -34,9 +35,9 @@ class _Record(Struct, frozen=True):
 
 def promote(model: str | Path, *, config: str | Path | None = None) -> Lock:
     """Writes slmgate.lock. Every task on which the model was gated must last have passed, or only warned."""
-    with Runner({"config": config, "allow_unpinned": True, "resume": True}) as runner:
-        promoted = runner.model(model)
-        tasks = _read(record := _record_path(runner, promoted))
+    with Project({"config": config, "allow_unpinned": True, "resume": True}) as project:
+        promoted = project.model(model)
+        tasks = _read(record := _record_path(project, promoted))
         if not tasks:
             raise UsageError(f"{promoted.name}, as it is now, has not been gated. Run `slmgate gate` on it first.")
         for task, gated in tasks.items():
@@ -52,22 +53,22 @@ def promote(model: str | Path, *, config: str | Path | None = None) -> Lock:
             weights_sha256=identity.weights_sha256,
             pinned=identity.pinned,
             fingerprint=fingerprint(promoted),
-            settings=portable_settings(promoted, runner.config.root),
+            settings=portable_settings(promoted, project.config.root),
             runs=[gated.run for gated in tasks.values()],
             decision="warn" if any(gated.decision == "warn" for gated in tasks.values()) else "pass",
             replaces=max(tasks.values(), key=lambda gated: gated.time).baseline,
             time=now(),
         )
-        _write(runner.config.root / LOCK_NAME, lock)
+        _write(project.config.root / LOCK_NAME, lock)
         return lock
 
 
-def remember(runner: Runner, candidate: Model, decision: Decision) -> None:
+def remember(project: Project, candidate: Model, decision: Decision) -> None:
     """Keeps a decision for `promote`. Neither a smaller sample nor a gate against itself lifts a refusal."""
-    path = _record_path(runner, candidate)
+    path = _record_path(project, candidate)
     tasks = _read(path)
     against_itself = any(reason.rule == "same-run" for reason in decision.reasons)
-    for task in runner.tasks:
+    for task in project.tasks:
         if manifest := decision.candidate.manifests.get(task.name):
             earlier, n = tasks.get(task.name), len(task.examples)
             if earlier and earlier.decision not in _PROMOTABLE and (against_itself or n < earlier.n):
@@ -77,8 +78,8 @@ def remember(runner: Runner, candidate: Model, decision: Decision) -> None:
     _write(path, _Record(tasks))
 
 
-def _record_path(runner: Runner, model: Model) -> Path:
-    return runner.store.folder / "decisions" / f"{fingerprint(model)}.json"
+def _record_path(project: Project, model: Model) -> Path:
+    return project.store.folder / "decisions" / f"{fingerprint(model)}.json"
 
 
 def _read(path: Path) -> dict[str, _Gated]:

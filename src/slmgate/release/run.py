@@ -12,7 +12,7 @@ from slmgate.records import OVERALL, SCORE, Outcome, Run
 from slmgate.results.decision import Rank
 from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample, SliceScore
 from slmgate.runs.options import RunOptions
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.scorers.confusion import confusion
 from slmgate.stats.intervals import wilson
 from slmgate.store.store import Store
@@ -20,24 +20,24 @@ from slmgate.store.store import Store
 
 def run(*models: str | Path, **options: Unpack[RunOptions]) -> RunReport:
     """Runs each model on the work, and ranks them if there are several."""
-    with Runner(options) as runner:
-        tasks, opened = runner.tasks, [runner.model(model) for model in dict.fromkeys(models)]
-        runner.check(opened)
-        runner.generate_ahead(opened)
+    with Project(options) as project:
+        tasks, opened = project.tasks, [project.model(model) for model in dict.fromkeys(models)]
+        project.check(opened)
+        project.generate_ahead(opened)
         runs = []
         for model in opened:
-            runs += [runner.run(model, task) for task in tasks]
+            runs += [project.run(model, task) for task in tasks]
             model.close()
-        ranking = list(_ranking(runner, runs)) if len(opened) > 1 else []
+        ranking = list(_ranking(project, runs)) if len(opened) > 1 else []
     return RunReport(runs=[summarize(run) for run in runs], ranking=ranking)
 
 
-def _ranking(runner: Runner, runs: list[Run]) -> Iterator[Rank]:
+def _ranking(project: Project, runs: list[Run]) -> Iterator[Rank]:
     from slmgate.gating.ranking import rank
     from slmgate.release.preflight import policy_of
 
-    for task in runner.tasks:
-        yield from rank([run for run in runs if run.task == task.name], policy_of(runner, task))
+    for task in project.tasks:
+        yield from rank([run for run in runs if run.task == task.name], policy_of(project, task))
 
 
 def show(

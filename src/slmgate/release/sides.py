@@ -11,7 +11,7 @@ from slmgate.interop.logs import NO_SCORE, UNNAMED_TASK, Keys, Log
 from slmgate.interop.reading import read_log
 from slmgate.records import SCORE, Example, Run
 from slmgate.results.decision import Reason
-from slmgate.runs.runner import PACK_SUFFIX, Runner
+from slmgate.runs.project import PACK_SUFFIX, Project
 from slmgate.settings import suggest
 
 _GATE_INSTEAD = (
@@ -19,18 +19,18 @@ _GATE_INSTEAD = (
 )
 
 
-def read_side(runner: Runner, reference: str | Path, keys: Keys) -> Log:
+def read_side(project: Project, reference: str | Path, keys: Keys) -> Log:
     """A run id, a packed run, or a file of results."""
     path = Path(reference)
     if path.suffix == PACK_SUFFIX:
         from slmgate.runs.packs import unpack
 
-        return Log([runner.store.load_run(run.id) for run in unpack(runner.store, path)])
+        return Log([project.store.load_run(run.id) for run in unpack(project.store, path)])
     if path.exists():
         return read_log(path, keys)
-    if runner.config.store_folder.exists() and runner.store.find_run(str(reference)):
-        return Log([runner.store.load_run(str(reference))])
-    hint = " For a model, use `slmgate gate`." if reference in runner.config.models else ""
+    if project.config.store_folder.exists() and project.store.find_run(str(reference)):
+        return Log([project.store.load_run(str(reference))])
+    hint = " For a model, use `slmgate gate`." if reference in project.config.models else ""
     raise UsageError(f"{reference} is neither a file nor the id of a stored run.{hint}")
 
 

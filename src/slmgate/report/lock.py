@@ -1,6 +1,6 @@
 """A promotion in the terminal."""
 
-from slmgate.report.terminal import console, plain
+from slmgate.report.console import console, plain
 from slmgate.results.lock import Lock
 
 

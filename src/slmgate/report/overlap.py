@@ -1,6 +1,6 @@
 """An overlap check in the terminal."""
 
-from slmgate.report.terminal import console, heading, plain
+from slmgate.report.console import console, heading, plain
 from slmgate.report.wording import count, shorten
 from slmgate.results.overlap import Match, OverlapReport
 

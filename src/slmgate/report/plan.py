@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from slmgate.records import SCORE
-from slmgate.report.terminal import console, heading, plain, table
+from slmgate.report.console import console, heading, plain, table
 from slmgate.report.wording import percent
 from slmgate.results.plan import Plan, SlicePlan
 

@@ -7,11 +7,11 @@ def resource_lines(resources: Resources) -> list[tuple[str, str]]:
     sustained, hardware = resources.sustained, resources.hardware
     ratio = sustained and sustained.ratio
     figures = {
-        "load_seconds": ("load", _told("{:.2f} s", resources.load_seconds)),
+        "load_seconds": ("load", _formatted("{:.2f} s", resources.load_seconds)),
         "first_token_cold": ("first token, cold", _latency(resources.first_token_cold)),
         "first_token_warm": ("first token, warm", _latency(resources.first_token_warm)),
-        "prompt_tokens_per_second": ("prompt", _told("{:,.0f} tokens/s", resources.prompt_tokens_per_second)),
-        "decode_tokens_per_second": ("decode", _told("{:,.1f} tokens/s", resources.decode_tokens_per_second)),
+        "prompt_tokens_per_second": ("prompt", _formatted("{:,.0f} tokens/s", resources.prompt_tokens_per_second)),
+        "decode_tokens_per_second": ("decode", _formatted("{:,.1f} tokens/s", resources.decode_tokens_per_second)),
         "sustained": (
             "sustained",
             f"{ratio:.2f} of its first speed after {sustained.seconds:g} s" if sustained and ratio else None,
@@ -19,7 +19,7 @@ def resource_lines(resources: Resources) -> list[tuple[str, str]]:
         "peak_memory_bytes": ("peak memory", megabytes(resources.peak_memory_bytes)),
         "peak_gpu_memory_bytes": ("GPU memory", megabytes(resources.peak_gpu_memory_bytes)),
         "file_bytes": ("file", megabytes(resources.file_bytes)),
-        "bits_per_weight": ("bits a weight", _told("{:.2f}", resources.bits_per_weight)),
+        "bits_per_weight": ("bits a weight", _formatted("{:.2f}", resources.bits_per_weight)),
     }
     if not (hardware.gpus or resources.peak_gpu_memory_bytes):
         del figures["peak_gpu_memory_bytes"]
@@ -38,10 +38,10 @@ def resource_lines(resources: Resources) -> list[tuple[str, str]]:
 
 
 def megabytes(size: int | None) -> str | None:
-    return _told("{:,.0f} MB", size and size / 1e6)
+    return _formatted("{:,.0f} MB", size and size / 1e6)
 
 
-def _told(form: str, value: float | None) -> str | None:
+def _formatted(form: str, value: float | None) -> str | None:
     return None if value is None else form.format(value)
 
 

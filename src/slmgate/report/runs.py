@@ -8,7 +8,7 @@ import msgspec
 
 from slmgate.records import SCORE
 from slmgate.report import wording
-from slmgate.report.terminal import STYLES, console, heading, plain, table
+from slmgate.report.console import STYLES, console, heading, plain, table
 from slmgate.results.build import Build
 from slmgate.results.decision import Rank
 from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample

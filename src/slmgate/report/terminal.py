@@ -1,15 +1,12 @@
-"""The terminal's house style, and its view of a decision."""
+"""A decision in the terminal."""
 
-import io
-import sys
-from collections.abc import Iterable
-
-from rich.console import Console
-from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
 from slmgate.report import selection, wording
+from slmgate.report.console import STYLES, console, grid, heading, more, plain, table
+from slmgate.report.device_section import show_device
+from slmgate.report.judge_section import show_calibration
 from slmgate.report.selection import Axis
 from slmgate.results.decision import Change, Decision, Row
 
@@ -21,56 +18,6 @@ _MOST_CHANGES = 3
 _NARROWEST_BAR, _WIDEST_BAR = 7, 41
 _WIDE = 100
 
-STYLES = {
-    "pass": "green",
-    "warn": "yellow",
-    "block": "red",
-    "inconclusive": "magenta",
-    "note": "dim",
-    "improved": "green",
-    "regressed": "red",
-    "minor-regression": "yellow",
-    "possible-regression": "yellow",
-    "thin-evidence": "",
-    "no-significant-change": "",
-    "underpowered": "dim",
-}
-
-
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Rich would exit with status 1, which means a block."""
-        raise BrokenPipeError
-
-    def _render_buffer(self, buffer: Iterable[Segment]) -> str:
-        """Rich pads each line of a table, which doubles the lines in a narrower log."""
-        return "\n".join(line.rstrip(" ") for line in super()._render_buffer(buffer).split("\n"))
-
-
-console = _Console(markup=False, emoji=False, highlight=False)
-if isinstance(sys.stdout, io.TextIOWrapper):
-    sys.stdout.reconfigure(errors="backslashreplace")
-
-
-def plain(text: object, style: str = "") -> Text:
-    """Text that is shown as it is: no markup, no escape codes, and nothing that the terminal cannot encode."""
-    encoded = wording.visible(str(text)).encode(console.encoding, "backslashreplace")
-    return Text(encoded.decode(console.encoding), style)
-
-
-def table(*headers: str, right: Iterable[str] = ()) -> Table:
-    """A table in the house style. The columns named in `right` hold numbers."""
-    result = Table(box=None, pad_edge=False, header_style="bold")
-    numeric = set(right)
-    for header in headers:
-        result.add_column(plain(header), justify="right" if header in numeric else "left", overflow="fold")
-    return result
-
-
-def heading(title: str, aside: str = "") -> None:
-    console.print()
-    console.print(plain(title, "bold").append_text(plain(f"  {aside}" if aside else "", "not bold dim")))
-
 
 def show_decision(decision: Decision) -> None:
     console.print(_banner(decision))
@@ -78,7 +25,9 @@ def show_decision(decision: Decision) -> None:
     _show_reasons(decision)
     _show_rows(decision)
     _show_explanations(decision)
-    _show_other_evidence(decision)
+    show_device(decision)
+    for calibration in decision.calibrations:
+        show_calibration(calibration)
     _show_differences(decision)
     _show_changes(decision)
     console.print()
@@ -88,21 +37,6 @@ def show_decision(decision: Decision) -> None:
 def _banner(decision: Decision) -> Text:
     badge = Text(decision.decision.upper(), f"bold reverse {STYLES[decision.decision]}")
     return Text.assemble(badge, "  ", plain(wording.headline(decision), "bold"))
-
-
-def grid(rows: Iterable[Iterable[Text]]) -> Table:
-    """Labels on the left, and text that wraps on the right."""
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(no_wrap=True)
-    grid.add_column(overflow="fold")
-    for row in rows:
-        grid.add_row(*row)
-    return grid
-
-
-def more(total: int, shown: int, noun: str) -> None:
-    if total > shown:
-        console.print(plain(f"{wording.count(total - shown, 'more ' + noun)} in --html and --json", "dim"))
 
 
 def _show_sides(decision: Decision) -> None:
@@ -205,19 +139,6 @@ def _show_explanations(decision: Decision) -> None:
         heading("What the losses have in common")
         console.print(grid([plain(wording.shorten(e.task, 20), "dim"), plain(e.message)] for e in explanations))
         more(len(decision.explanations), len(explanations), "finding")
-
-
-def _show_other_evidence(decision: Decision) -> None:
-    """Imported here because these views are built from this module's parts."""
-    if decision.doctor:
-        from slmgate.report.device import show_device
-
-        show_device(decision)
-    if decision.calibrations:
-        from slmgate.report.judging import show_calibration
-
-        for calibration in decision.calibrations:
-            show_calibration(calibration)
 
 
 def _show_differences(decision: Decision) -> None:

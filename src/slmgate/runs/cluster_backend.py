@@ -15,7 +15,7 @@ from slmgate.backends.embedded.backend import Embedded
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import UsageError
 from slmgate.progress import log
-from slmgate.records import Identity, Request, digest
+from slmgate.records import Identity, Request
 from slmgate.runs.cluster import Cluster, Job, blamed
 from slmgate.runs.cluster_worker import Order, Proof, perform, prove, release
 from slmgate.settings import Place
@@ -64,7 +64,7 @@ class OnCluster:
 
     @cached_property
     def line(self) -> str:
-        return digest(self.identity())
+        return self.identity().sha256
 
     def jobs(self, requests: Sequence[Request]) -> Iterator[tuple[Job, int]]:
         """Each batch with the index of its first request. How they are cut does not depend on the workers."""

@@ -1,17 +1,18 @@
 """A model as the runner sees it: a pinned backend whose outputs go through the store."""
 
-import hashlib
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
-from slmgate.backends.base import Answers, Backend
+from slmgate.backends.base import Answers, Backend, Traits, traits_of
+from slmgate.backends.likelihoods import answer_any
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import UsageError
+from slmgate.hashing import generation_key, hashed
 from slmgate.progress import track
 from slmgate.records import Example, Generation, Identity, Prompting, Request, digest
 from slmgate.runs.prompts import build_prompting, build_requests
@@ -23,14 +24,9 @@ OpenBackend = Callable[[ModelSpec, Place], Backend]
 
 
 def generation_keys(identity: Identity, requests: Sequence[Request]) -> list[str]:
-    """Keys are not sorted here: their order in tools and schemas reaches the model."""
-    model = digest(identity)
-    keys = []
-    for r in requests:
-        selectors = [getattr(r, field) for field in identity.answers_by]
-        inputs = (model, r.messages, r.decoding, r.tools, r.schema, r.grammar, r.repeat, selectors)
-        keys.append(hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:32])
-    return keys
+    """The key under which the store keeps this model's answer to each request."""
+    model = identity.sha256
+    return [generation_key(model, r, [getattr(r, field) for field in identity.answers_by]) for r in requests]
 
 
 class Model:
@@ -46,6 +42,7 @@ class Model:
         self._open_backend = open_backend
         self._resume = resume
         self._ahead: set[str] = set()
+        self._server: str | None = None
 
     @cached_property
     def identity(self) -> Identity:
@@ -57,8 +54,18 @@ class Model:
             )
         if identity.pinned == "verified" or identity.attempt:
             return identity
-        server = digest([identity, self.name, self.spec.source, self.spec.options.get("name")])
-        return replace(identity, attempt=self._store.attempt(server, resume=self._resume))
+        self._server = digest([hashed(identity), self.name, self.spec.source, self.spec.options.get("name")])
+        earlier = self._store.last_attempt(self._server) if self._resume else None
+        return replace(identity, attempt=earlier or uuid.uuid4().hex[:16])
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.identity.backend)
+
+    @property
+    def live(self) -> "Model | None":
+        """The model that can be asked new questions: this one, unless it is known only by its stored outputs."""
+        return self
 
     def prompting(self, task: Task) -> Prompting:
         return build_prompting(task, self.spec.tasks.get(task.name, {}), self.place / "tasks" / task.name)
@@ -76,7 +83,7 @@ class Model:
             with closing(self._answers(list(missing.values()), quiet, purpose)) as answers:
                 for index, answer in answers:
                     key = asked[index]
-                    found[key] = answer if answer.failed else self._store.add_generation(key, answer)
+                    found[key] = answer if answer.failed else self._keep(key, answer)
         generations = [found.get(key) or _UNANSWERED for key in keys]
         self.generated += sum(key in missing or key in self._ahead for key in keys)
         self._ahead.difference_update(keys)
@@ -91,7 +98,7 @@ class Model:
     def keep_ahead(self, key: str, answer: Generation) -> None:
         """Stores an answer before `generate` asks for it. It then counts as generated, and not as reused."""
         if not answer.failed:
-            self._store.add_generation(key, answer)
+            self._keep(key, answer)
             self._ahead.add(key)
 
     def ask(self, requests: Sequence[Request], *, purpose: str = "") -> list[Generation]:
@@ -107,9 +114,16 @@ class Model:
     def close(self) -> None:
         self.backend.close()
 
+    def _keep(self, key: str, answer: Generation) -> Generation:
+        # An attempt replaces the last one only once it has an output, so --resume still finds those of the last.
+        if self._server and self.identity.attempt:
+            self._store.keep_attempt(self._server, self.identity.attempt)
+            self._server = None
+        return self._store.add_generation(key, answer)
+
     def _answers(self, requests: Sequence[Request], quiet: bool, purpose: str) -> Answers:
         label = " on ".join(filter(None, [self.name, requests[0].task])) + (f" ({purpose})" if purpose else "")
-        with closing(self.backend.generate(requests)) as answers:
+        with closing(answer_any(self.backend, requests)) as answers:
             yield from answers if quiet else track(answers, label, len(requests))
 
 

@@ -141,4 +141,4 @@ def _with_standing_outputs(store: Store, outcome: Outcome) -> Outcome:
 
 def _said(generation: Generation) -> object:
     """All that a score can depend on."""
-    return generation.text, generation.finish_reason, generation.tool_calls, generation.thinking
+    return generation.text, generation.finish_reason, generation.tool_calls, generation.thinking, generation.likelihoods

@@ -7,26 +7,28 @@ from typing import Any
 import msgspec
 
 from slmgate.errors import ConfigError, DataError
-from slmgate.records import SCORE, Example, Generation, Outcome, Score
+from slmgate.hashing import hashed
+from slmgate.records import SCORE, Example, Generation, Identity, Outcome, Score
 from slmgate.runs.model import Model
+from slmgate.runs.rounds import play
 from slmgate.runs.tasks import Task
+from slmgate.scorers.asking import AskingScorer
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
-from slmgate.scorers.judge import Judge, judged_text
 from slmgate.scorers.loading import load_scorers
 from slmgate.scorers.text import answer_of
 from slmgate.scorers.validity import Validity
 
 
 class Scoring:
-    """`model` opens a judge. A pairwise judge gives nothing here: its metrics need the other side's run."""
+    """`model` opens the model that a scorer asks. A pairwise scorer needs both runs, so it gives nothing here."""
 
     def __init__(self, task: Task, model: Callable[[str], Model]) -> None:
         self._task = task
         context = Context(task.place / "scorers", task.schema, task.spec.allow_wrapping, task.dataset.examples)
         self._scorers = load_scorers(task.spec.scorers, context)
-        self.judges = [scorer for scorer in self._scorers if isinstance(scorer, Judge)]
-        self._models = {judge: model(judge.settings.model) for judge in self.judges}
-        self._identities = {judge: opened.identity for judge, opened in self._models.items()}
+        self.asking = [scorer for scorer in self._scorers if isinstance(scorer, AskingScorer)]
+        self._models = {scorer: model(scorer.model) for scorer in self.asking}
+        self._identities: dict[Scorer, Identity] = {scorer: own.identity for scorer, own in self._models.items()}
         if task.schema is not None and not any(isinstance(scorer, Validity) for scorer in self._scorers):
             self._scorers.append(Validity(ScorerSettings(type="validity"), context))
         self.metrics: set[str] = set()
@@ -45,8 +47,8 @@ class Scoring:
     def manifest(self) -> list[dict[str, Any]]:
         manifests = [scorer.manifest() for scorer in self._scorers]
         for scorer, manifest in zip(self._scorers, manifests, strict=True):
-            if isinstance(scorer, Judge):
-                manifest["model"] = self._identities[scorer]
+            if scorer in self._identities:
+                manifest["model"] = hashed(self._identities[scorer])
         # As they are once stored and read again, so that the two compare equal.
         return msgspec.json.decode(msgspec.json.encode(manifests), type=list[dict[str, Any]])
 
@@ -71,7 +73,8 @@ class Scoring:
 
     @cached_property
     def _single(self) -> list[Scorer]:
-        return [scorer for scorer in self._scorers if not (isinstance(scorer, Judge) and scorer.pairwise)]
+        pairwise = [scorer for scorer in self.asking if scorer.pairwise]
+        return [scorer for scorer in self._scorers if scorer not in pairwise]
 
     def _details(self, scorer: Scorer) -> set[str]:
         details: set[str] = set()
@@ -97,9 +100,9 @@ class Scoring:
 
     def _column(self, scorer: Scorer, answers: list[tuple[Example, Answer | Score]]) -> list[Score | Unscored]:
         asked = [(example, answer) for example, answer in answers if isinstance(answer, Answer)]
-        if isinstance(scorer, Judge):
-            requests = [scorer.request(example, [judged_text(answer)], self._task.name) for example, answer in asked]
-            results = (scorer.graded(reply) for reply in self._models[scorer].generate(requests))
+        if isinstance(scorer, AskingScorer):
+            dialogues = (scorer.grade(example, answer, self._task.name) for example, answer in asked)
+            results = iter(play(dialogues, self._models[scorer].generate))
         else:
             results = (_guarded(scorer, example, answer) for example, answer in asked)
         return [

@@ -1,19 +1,18 @@
 """From a model's name or source to its backend."""
 
-import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from slmgate.backends.base import Backend
+from slmgate.backends.base import Backend, traits_of
 from slmgate.backends.served.settings import is_url
 from slmgate.config.spec import Config, ModelSpec
 from slmgate.errors import UsageError
-from slmgate.plugins import load_plugin
+from slmgate.plugins import load_plugin, plugin_names
 from slmgate.settings import Place, convert, suggest
 
-_OUTPUT_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|xlsx|parquet)(\.\w+)?$", re.IGNORECASE)
+_FOR_CHECKPOINTS = "transformers"
 
 
 def find_model(config: Config, reference: str) -> tuple[str, ModelSpec, Place]:
@@ -45,13 +44,9 @@ def _bare_source(config: Config, source: str) -> tuple[str, ModelSpec]:
 
 
 def _backend_of(source: str, place: Place) -> str:
-    if is_url(source):
-        return "openai"
-    if place.path(source).is_dir():
-        return "transformers"
-    if source.lower().endswith(".gguf"):
-        return "llamacpp"
-    return "recorded" if _OUTPUT_FILE.search(source) else "transformers"
+    """The first backend that claims the source. What none claims is taken for a checkpoint or a Hub id."""
+    claiming = (name for name in plugin_names("backend") if traits_of(name).claims(source, place.path(source)))
+    return next(claiming, _FOR_CHECKPOINTS)
 
 
 def takes_option(spec: ModelSpec, place: Place, option: str) -> bool:

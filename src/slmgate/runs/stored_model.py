@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from slmgate.backends.base import Answers, BackendSettings
+from slmgate.backends.likelihoods import answer_any
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import SlmgateError, UsageError
 from slmgate.records import Generation, Identity, Manifest, Prompting, Request, Run
@@ -38,10 +39,12 @@ class _Remembered:
 
     def generate(self, requests: Sequence[Request]) -> Answers:
         if self.live:
-            yield from self.live.backend.generate(requests)
+            yield from answer_any(self.live.backend, requests)
         else:
             lacking = Generation.failure("the stored run has no output for it, and its model is not at hand")
             yield from ((index, lacking) for index in range(len(requests)))
+
+    likelihoods = generate
 
     def close(self) -> None:
         if live := self.__dict__.get("live"):

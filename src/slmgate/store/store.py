@@ -2,7 +2,6 @@
 
 import hashlib
 import sqlite3
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
@@ -122,14 +121,14 @@ class Store:
         return replace(generation, key=key) if added else self.generations([key])[key]
 
     @_explained
-    def attempt(self, server: str, *, resume: bool) -> str:
-        """A new attempt at a server whose weights are not verified or, to resume, its last one."""
-        with self.transaction():
-            self.db.execute(
-                f"INSERT OR {'IGNORE' if resume else 'REPLACE'} INTO stored_attempts VALUES (?, ?)",
-                (server, uuid.uuid4().hex[:16]),
-            )
-            return str(self.db.execute("SELECT attempt FROM stored_attempts WHERE server = ?", (server,)).fetchone()[0])
+    def last_attempt(self, server: str) -> str | None:
+        """The latest attempt that stored an output of a server whose weights are not verified."""
+        row = self.db.execute("SELECT attempt FROM stored_attempts WHERE server = ?", (server,)).fetchone()
+        return str(row[0]) if row else None
+
+    @_explained
+    def keep_attempt(self, server: str, attempt: str) -> None:
+        self.db.execute("INSERT OR REPLACE INTO stored_attempts VALUES (?, ?)", (server, attempt))
 
     @_explained
     def save_run(self, run: Run) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
-from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing
+from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing, Traits
 from slmgate.backends.embedded.hardware import default_threads
 from slmgate.errors import BackendError, ConfigError
 from slmgate.files.text import read_text
@@ -54,6 +54,7 @@ class Embedded(ABC):
     """A subclass pins its model, and names the function that loads it in the worker."""
 
     loader: str
+    traits = Traits(served=False)
 
     def __init__(self, settings: Any, place: Place) -> None:
         self.settings = settings

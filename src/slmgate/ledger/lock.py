@@ -16,7 +16,7 @@ from slmgate.records import digest
 from slmgate.results.decision import Reason
 from slmgate.results.lock import Lock
 from slmgate.runs.model import Model
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.stored_model import StoredModel
 from slmgate.settings import Place, convert
 
@@ -24,16 +24,16 @@ LOCK_NAME = "slmgate.lock"
 _EMBEDDED = ("transformers", "llamacpp", "vllm", "recorded")
 
 
-def find_baseline(runner: Runner, reference: str | Path | None) -> tuple[Model, list[Reason]]:
+def find_baseline(project: Project, reference: str | Path | None) -> tuple[Model, list[Reason]]:
     """The flag wins, then slmgate.lock, then the config. The reasons tell of a lock that the config has left behind."""
     if reference is not None:
-        return runner.model(reference), []
-    if (path := runner.config.root / LOCK_NAME).exists():
-        return _locked(runner, _read(path), path)
-    if (named := runner.config.gate.baseline) is None:
+        return project.model(reference), []
+    if (path := project.config.root / LOCK_NAME).exists():
+        return _locked(project, _read(path), path)
+    if (named := project.config.gate.baseline) is None:
         raise UsageError("There is no baseline. Name one with --baseline, or as `gate.baseline` in slmgate.yaml.")
-    beside_config = runner.config.place.path(named)
-    return runner.model(beside_config if named not in runner.config.models and beside_config.exists() else named), []
+    beside_config = project.config.place.path(named)
+    return project.model(beside_config if named not in project.config.models and beside_config.exists() else named), []
 
 
 def fingerprint(model: Model) -> str:
@@ -63,8 +63,8 @@ def _read(path: Path) -> Lock:
         raise ConfigError(f"{path} cannot be read: {error}. Restore it, or write it anew with `promote`.") from None
 
 
-def _locked(runner: Runner, lock: Lock, path: Path) -> tuple[Model, list[Reason]]:
-    found, whence = next(_ways_back(runner, lock, path), (None, None))
+def _locked(project: Project, lock: Lock, path: Path) -> tuple[Model, list[Reason]]:
+    found, whence = next(_ways_back(project, lock, path), (None, None))
     if found is None:
         raise ConfigError(
             f"{path} promotes {lock.model} (weights {(lock.weights_sha256 or 'unpinned')[:12]}), but that model has "
@@ -75,17 +75,17 @@ def _locked(runner: Runner, lock: Lock, path: Path) -> tuple[Model, list[Reason]
     return found, [Reason(level="note", rule="locked-baseline", message=message)] if whence else []
 
 
-def _ways_back(runner: Runner, lock: Lock, path: Path) -> Iterator[tuple[Model, str | None]]:
+def _ways_back(project: Project, lock: Lock, path: Path) -> Iterator[tuple[Model, str | None]]:
     """Whatever is still the promoted model, and where it came from if not from its name."""
     # Nothing shows that an unpinned server still holds the same model, so only its stored outputs stand for it.
-    if lock.weights_sha256 and lock.model in runner.config.models:
+    if lock.weights_sha256 and lock.model in project.config.models:
         with suppress(SlmgateError):
-            if fingerprint(named := runner.model(lock.model)) == lock.fingerprint:
+            if fingerprint(named := project.model(lock.model)) == lock.fingerprint:
                 yield named, None
     if lock.settings:
         spec = convert(lock.settings, ModelSpec, Place(path, ("settings",)))
         with suppress(SlmgateError):
-            if fingerprint(kept := runner.open_model(lock.model, spec, Place(path))) == lock.fingerprint:
-                yield kept, f"from {spec.source}" if lock.model in runner.config.models else None
-    if runs := [replace(run, model=lock.model) for run in runner.store.headers() if run.id in lock.runs]:
-        yield runner.stored_model(runs), "from its stored outputs"
+            if fingerprint(kept := project.open_model(lock.model, spec, Place(path))) == lock.fingerprint:
+                yield kept, f"from {spec.source}" if lock.model in project.config.models else None
+    if runs := [replace(run, model=lock.model) for run in project.store.headers() if run.id in lock.runs]:
+        yield project.stored_model(runs), "from its stored outputs"

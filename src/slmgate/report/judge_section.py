@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from slmgate.report.console import console, heading, plain, table
 from slmgate.report.rates import calibration_title
-from slmgate.report.terminal import console, heading, plain, table
 from slmgate.report.wording import count, percent, shorten
 from slmgate.results.judging import Accord, Calibration, Rate, Sheet
 

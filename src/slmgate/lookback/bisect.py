@@ -13,7 +13,7 @@ from slmgate.release.gate import GateResult, gate_models
 from slmgate.results.decision import Reason
 from slmgate.results.history import Bisection, Probe
 from slmgate.runs.options import RunOptions
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.settings import suggest
 
 Judgement = tuple[Literal["good", "bad", "unknown"], list[str]]
@@ -35,12 +35,12 @@ def bisect(
         raise UsageError("Name at least two models in order, each once, with a good one first.")
     row = (metric or SCORE, slice or OVERALL) if metric or slice else None
     probes: dict[int, Probe] = {}
-    with Runner(options) as runner:
-        opened = [runner.model(name) for name in names]
+    with Project(options) as project:
+        opened = [project.model(name) for name in names]
         if row:
-            _check_row(runner, *row)
+            _check_row(project, *row)
         while (place := _next(probes, len(names))) is not None:
-            result = gate_models(runner, opened[0], opened[place], critical=critical)
+            result = gate_models(project, opened[0], opened[place], critical=critical)
             verdict, why = _by_row(result, *row) if row else _by_gate(result)
             runs = result.decision.candidate.runs
             probes[place] = Probe(position=place + 1, model=names[place], verdict=verdict, why=why, runs=runs)
@@ -72,9 +72,9 @@ def _next(probes: dict[int, Probe], count: int) -> int | None:
     return min(untried, key=lambda place: abs(place - aim), default=None)
 
 
-def _check_row(runner: Runner, metric: str, slice: str) -> None:
-    metrics = {name for task in runner.tasks for name in runner.scoring(task).metrics}
-    slices = {OVERALL, *(name for task in runner.tasks for example in task.examples for name in example.slices)}
+def _check_row(project: Project, metric: str, slice: str) -> None:
+    metrics = {name for task in project.tasks for name in project.scoring(task).metrics}
+    slices = {OVERALL, *(name for task in project.tasks for example in task.examples for name in example.slices)}
     for flag, name, known in (("--metric", metric, metrics), ("--slice", slice, slices)):
         if name not in known:
             raise UsageError(f"{flag}: this work has no {name!r}. {suggest(name, known)}")

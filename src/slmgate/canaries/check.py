@@ -1,80 +1,37 @@
-"""`canary`: public benchmarks from lm-evaluation-harness, paired like any other task."""
+"""Runs the canary's benchmarks on both models, and pairs them like any other task."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from slmgate.backends.base import ScoresText
 from slmgate.backends.embedded.backend import PLAIN_TEMPLATE
+from slmgate.backends.likelihoods import gives_likelihoods
+from slmgate.canaries.harness.benchmarks import Benchmark, Order, Pin
+from slmgate.canaries.harness.client import HarnessClient
 from slmgate.config.canary import CanarySpec
-from slmgate.config.loading import overridden
 from slmgate.config.policy import Policy
 from slmgate.errors import ConfigError, UsageError
-from slmgate.gating.decide import decide
 from slmgate.gating.pairs import Pair
 from slmgate.gating.rows import findings
 from slmgate.gating.wording import movement, points
-from slmgate.interop.harness.benchmarks import Benchmark, Order, Pin
-from slmgate.interop.harness.client import HarnessClient
-from slmgate.interop.harness.likelihoods import Weighing, wants_likelihoods
-from slmgate.records import OVERALL, SCORE, Example, Generation, Outcome, Request, Run
-from slmgate.release.lock import find_baseline
-from slmgate.results.decision import Decision, Reason
+from slmgate.records import OVERALL, SCORE, Example, Generation, Outcome, Run
+from slmgate.results.decision import Reason
 from slmgate.runs.model import Model, generation_keys
-from slmgate.runs.options import RunOptions
-from slmgate.runs.runner import Runner, now
+from slmgate.runs.project import Project
+from slmgate.runs.running import now
 from slmgate.runs.stored_model import StoredModel
-from slmgate.settings import Place
 from slmgate.stats.significance import holm
-
-
-def canary(
-    model: str | Path,
-    baseline: str | Path | None = None,
-    *,
-    suite: str | None = None,
-    tasks: Sequence[str] = (),
-    limit: int | None = None,
-    fewshot: int | None = None,
-    task_folder: str | Path | None = None,
-    metric: str | None = None,
-    block: bool = False,
-    concurrency: int | None = None,
-    allow_unpinned: bool = False,
-    resume: bool = False,
-    config: str | Path | None = None,
-) -> Decision:
-    """Runs the benchmarks on both models. What is named here wins over the suite's `canary`."""
-    options = RunOptions(
-        suite=suite, limit=limit, concurrency=concurrency, allow_unpinned=allow_unpinned, resume=resume, config=config
-    )
-    named = {
-        "tasks": ([tasks] if isinstance(tasks, str) else list(tasks)) or None,
-        "fewshot": fewshot,
-        "task_folder": task_folder and str(Path(task_folder).absolute()),
-        "metric": metric,
-        "block": block or None,
-    }
-    with Runner(options) as runner:
-        spec = _as_spec(runner.suite.canary if runner.suite else None)
-        spec = overridden(spec, {key: value for key, value in named.items() if value is not None}, Place())
-        candidate = runner.model(model)
-        reference, notes = find_baseline(runner, baseline)
-        trial = Canary(runner, reference, candidate, spec)
-        pairs, reasons = trial.run()
-        return decide(pairs, trial.policy, [*notes, *reasons])
 
 
 class Canary:
     """Making one finds what is stored, and refuses what cannot be done, before any inference."""
 
-    def __init__(self, runner: Runner, baseline: Model, candidate: Model, spec: CanarySpec | Sequence[str]) -> None:
-        self._runner, self._baseline, self._candidate, self._spec = runner, baseline, candidate, _as_spec(spec)
-        self.policy = _policy(runner.config.gate, self._spec)
-        self._harness = HarnessClient(self._order(), runner.store.folder / "canary")
+    def __init__(self, project: Project, baseline: Model, candidate: Model, spec: CanarySpec | Sequence[str]) -> None:
+        self._project, self._baseline, self._candidate, self._spec = project, baseline, candidate, as_spec(spec)
+        self.policy = _policy(project.config.gate, self._spec)
+        self._harness = HarnessClient(self._order(), project.store.folder / "canary")
         self._runs = self._all_stored()
         for model in () if self._runs else (baseline, candidate):
             for benchmark in self._harness.benchmarks(_chats(model)):
@@ -88,17 +45,17 @@ class Canary:
         return pairs, list(_blocks(pairs, self.policy)) if self._spec.block else []
 
     def _order(self) -> Order:
-        spec, runner = self._spec, self._runner
-        folder = spec.task_folder and runner.config.place.path(spec.task_folder)
+        spec, project = self._spec, self._project
+        folder = spec.task_folder and project.config.place.path(spec.task_folder)
         if folder and not folder.is_dir():
             raise ConfigError(f"The canary's task folder {folder} does not exist.")
         return Order(
             names=tuple(dict.fromkeys(spec.tasks)),
-            limit=runner.options.get("limit") or spec.limit or (runner.suite.limit if runner.suite else None),
+            limit=project.options.get("limit") or spec.limit or (project.suite.limit if project.suite else None),
             fewshot=spec.fewshot,
             metric=spec.metric,
             folder=str(folder) if folder else None,
-            root=str(runner.config.root),
+            root=str(project.config.root),
         )
 
     def _all_stored(self) -> list[list[Run]] | None:
@@ -113,7 +70,7 @@ class Canary:
         return sides
 
     def _stored(self, model: Model, pin: Pin) -> Run | None:
-        store = self._runner.store
+        store = self._project.store
         if (run_id := store.find_run(pin.manifest(model.identity).run_id)) is None:
             return None
         run = replace(store.load_run(run_id), model=model.name, task=self._task_name(pin))
@@ -121,12 +78,12 @@ class Canary:
 
     def _task_name(self, pin: Pin) -> str:
         """A task of the user's may have a benchmark's name."""
-        taken = {*self._runner.config.tasks, *(self._runner.suite.tasks if self._runner.suite else ())}
+        taken = {*self._project.config.tasks, *(self._project.suite.tasks if self._project.suite else ())}
         return f"canary:{pin.name}" if pin.name in taken else pin.name
 
     def _check(self, model: Model, benchmark: Benchmark) -> None:
-        keys = generation_keys(model.identity, list(filter(wants_likelihoods, chain(*benchmark.requests))))
-        if len(self._runner.store.generations(keys)) == len(set(keys)) or isinstance(_backend(model), ScoresText):
+        keys = generation_keys(model.identity, [r for r in chain(*benchmark.requests) if r.kind == "likelihood"])
+        if len(self._project.store.generations(keys)) == len(set(keys)) or gives_likelihoods(_backend(model)):
             return
         needs = f"The canary {benchmark.pin.name} needs log-likelihoods, and {model.name}"
         if isinstance(model, StoredModel):
@@ -141,7 +98,7 @@ class Canary:
             return [self._run_one(model, benchmark) for benchmark in self._harness.benchmarks(_chats(model))]
 
     def _run_one(self, model: Model, benchmark: Benchmark) -> Run:
-        pin, answers = benchmark.pin, iter(self._answers(model, list(chain(*benchmark.requests))))
+        pin, answers = benchmark.pin, iter(model.generate(list(chain(*benchmark.requests))))
         generations = [list(islice(answers, len(requests))) for requests in benchmark.requests]
         scores = self._harness.scores(pin.name, _chats(model), generations)
         manifest = pin.manifest(model.identity)
@@ -154,23 +111,11 @@ class Canary:
             dataset=pin.name,
             time=now(),
         )
-        self._runner.store.save_run(run)
+        self._project.store.save_run(run)
         return run
 
-    def _answers(self, model: Model, requests: list[Request]) -> list[Generation]:
-        weighing = Model(
-            model.name,
-            model.spec,
-            model.place,
-            self._runner.store,
-            lambda *_: Weighing(_backend(model), model.identity),
-        )
-        weighed = iter(weighing.generate(list(filter(wants_likelihoods, requests))))
-        written = iter(model.generate([request for request in requests if not wants_likelihoods(request)]))
-        return [next(weighed if wants_likelihoods(request) else written) for request in requests]
 
-
-def _as_spec(written: CanarySpec | Sequence[str] | None) -> CanarySpec:
+def as_spec(written: CanarySpec | Sequence[str] | None) -> CanarySpec:
     return written if isinstance(written, CanarySpec) else CanarySpec(tasks=tuple(written)) if written else CanarySpec()
 
 
@@ -190,7 +135,7 @@ def _chats(model: Model) -> bool:
 
 
 def _backend(model: Model) -> object:
-    return (model.live or model if isinstance(model, StoredModel) else model).backend
+    return model.live and model.live.backend
 
 
 def _outcome(example: Example, generations: list[Generation], scores: dict[str, float]) -> Outcome:

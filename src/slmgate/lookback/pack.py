@@ -4,11 +4,11 @@ from pathlib import Path
 
 from slmgate.config.loading import load_config
 from slmgate.errors import UsageError
+from slmgate.lookback.listing import listed
 from slmgate.progress import log
-from slmgate.release.listing import listed
 from slmgate.results.history import RunList
 from slmgate.runs import packs
-from slmgate.runs.runner import PACK_SUFFIX
+from slmgate.runs.project import PACK_SUFFIX
 from slmgate.store.store import Store
 
 

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from slmgate.records import OVERALL
 from slmgate.report import wording
-from slmgate.report.terminal import console, heading, plain, table
+from slmgate.report.console import console, heading, plain, table
 from slmgate.results.history import Bisection, Fall, History, Point, QueryResult, RunList
 
 _NOTHING = "No stored run matches. `slmgate run` and `slmgate gate` store theirs."

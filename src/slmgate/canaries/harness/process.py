@@ -14,10 +14,11 @@ import lm_eval
 import numpy as np
 from lm_eval.tasks import TaskManager
 
+from slmgate.canaries.harness.benchmarks import Benchmark, Order, Pin, files_sha256
+from slmgate.canaries.harness.questions import Replay, chat_as_text, requests_for
 from slmgate.errors import BackendError, ConfigError, UsageError
-from slmgate.interop.harness.benchmarks import Benchmark, Order, Pin, files_sha256
-from slmgate.interop.harness.questions import Replay, chat_as_text, requests_for
-from slmgate.records import SCORE, Example, Generation, Prompting, Selection, digest
+from slmgate.hashing import hashed_request
+from slmgate.records import SCORE, Example, Generation, Prompting, Request, Selection, digest
 from slmgate.settings import suggest
 
 # The harness's own seeds, so that its command line draws the same shots.
@@ -130,7 +131,7 @@ class Harness:
         shots = max(task.config.num_fewshot for task in tasks.values())
         pin = Pin(
             name=name,
-            prompting=Prompting(prompt=f"lm-eval, {shots}-shot, {'chat' if chat else 'plain'}: {digest(requests)}"),
+            prompting=Prompting(prompt=f"lm-eval, {shots}-shot, {'chat' if chat else 'plain'}: {_sha256(requests)}"),
             dataset_sha256=digest(examples),
             selection=Selection("all", self._order.limit, len(examples), digest([example.id for example in examples])),
             scorer=scorer,
@@ -200,3 +201,7 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _texts(part)
+
+
+def _sha256(requests: list[list[Request]]) -> str:
+    return digest([[hashed_request(r) | {"task": r.task, "example": r.example} for r in own] for own in requests])

@@ -27,14 +27,14 @@ def calibrate(
 ) -> None:
     """Measure how well a judge agrees with people."""
     from slmgate.cli.output import emit
-    from slmgate.release.judge import judge_calibrate
+    from slmgate.judges.calibrate import judge_calibrate
 
     calibration = judge_calibrate(
         file, judge, task=task, concurrency=concurrency, allow_unpinned=allow_unpinned, resume=resume, config=config
     )
 
     def show(_: object) -> None:
-        from slmgate.report.judging import show_calibration
+        from slmgate.report.judge_section import show_calibration
 
         show_calibration(calibration)
 
@@ -54,12 +54,12 @@ def sheet(
 ) -> None:
     """Write blind outputs for people to label."""
     from slmgate.cli.output import emit
-    from slmgate.release.judge import judge_sheet
+    from slmgate.judges.calibrate import judge_sheet
 
     written = judge_sheet(*models, output=output, pairwise=pairwise, **work.options)
 
     def show(_: object) -> None:
-        from slmgate.report.judging import show_sheet
+        from slmgate.report.judge_section import show_sheet
 
         show_sheet(written)
 

@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 import slmgate
-from slmgate.cli.options import Critical, Json, Reports, ShowHeldout, Work, grouped
-from slmgate.cli.output import deliver, emit, lazily, write_report
+from slmgate.cli.options import ConfigFile, Critical, Json, Reports, ShowHeldout, Work, grouped
+from slmgate.cli.output import deliver, emit, write_report
 
 commands = typer.Typer()
 Artifact = Annotated[str, Argument(metavar="MODEL", help="What ships: a name from the config, or a source.")]
@@ -48,8 +48,10 @@ def device(
 @grouped
 def measure(model: Artifact, work: Work, sustained_seconds: SustainedSeconds = None, json: Json = False) -> None:
     """Measure one model's speed and memory, with no reference."""
+    from slmgate.report.device_section import show_resources
+
     resources = slmgate.measure(model, sustained_seconds=sustained_seconds, **work.options)
-    emit(resources, json, lazily("device", "show_resources"))
+    emit(resources, json, show_resources)
 
 
 @commands.command()
@@ -61,8 +63,10 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Find where two runtimes' prompts differ. Exits 1 on a find."""
+    from slmgate.report.device_section import show_diagnosis
+
     diagnosis = slmgate.doctor(baseline, candidate, **work.options)
-    emit(diagnosis, json, lazily("device", "show_diagnosis"))
+    emit(diagnosis, json, show_diagnosis)
     raise typer.Exit(1 if diagnosis.findings else 0 if diagnosis.compared else 3)
 
 
@@ -86,6 +90,9 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Find the smallest quantization that passes. Exits 1 if none does."""
+    from slmgate.devices.terminal import show_sweep
+    from slmgate.report.html import render_sweep_html
+
     found = slmgate.sweep(
         checkpoint,
         quantizations=quantization or (),
@@ -96,7 +103,38 @@ def sweep(
         critical=critical or (),
         **work.options,
     )
-    emit(found, json, lazily("device", "show_sweep"))
+    emit(found, json, show_sweep)
     if html:
-        write_report(html, lazily("html", "render_sweep_html")(found))
+        write_report(html, render_sweep_html(found))
     raise typer.Exit(0 if found.smallest else 1 if all(rung.decision == "block" for rung in found.rungs) else 3)
+
+
+@commands.command()
+def build(
+    checkpoint: Annotated[
+        str, Argument(help="A folder, a Hub id, an adapter, an F16 GGUF, or a name from the config.")
+    ],
+    quantization: Annotated[str, Option("--quantization", "-q", metavar="TYPE", help="F16, Q8_0, ...")] = "Q4_K_M",
+    output: Annotated[Path | None, Option("--output", "-o", help="[default: NAME.TYPE.gguf]")] = None,
+    imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
+    output_type: Annotated[str | None, Option(metavar="TYPE", help="The output layer's own type.")] = None,
+    embedding_type: Annotated[str | None, Option(metavar="TYPE", help="The token embeddings' own type.")] = None,
+    llama_cpp: Annotated[Path | None, Option(metavar="FOLDER", help="Your own llama.cpp checkout.")] = None,
+    config: ConfigFile = None,
+    json: Json = False,
+) -> None:
+    """Turn a checkpoint into a quantized GGUF."""
+    from slmgate.devices.building.build import build
+    from slmgate.report.runs import show_build
+
+    built = build(
+        checkpoint,
+        quantization=quantization,
+        output=output,
+        imatrix=imatrix,
+        output_type=output_type,
+        embedding_type=embedding_type,
+        llama_cpp=llama_cpp,
+        config=config,
+    )
+    emit(built, json, show_build)

@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from slmgate.backends.embedded.process import Worker
+from slmgate.canaries.harness.benchmarks import Benchmark, Order, Pin, files_sha256
 from slmgate.errors import MissingExtraError
 from slmgate.files.writing import replacing
-from slmgate.interop.harness.benchmarks import Benchmark, Order, Pin, files_sha256
 from slmgate.progress import log
 from slmgate.records import Generation, digest
 
@@ -66,7 +66,7 @@ class HarnessClient:
     @cached_property
     def _worker(self) -> Worker:
         log.info("Loading %s with lm-evaluation-harness %s.", ", ".join(self._order.names), self._version)
-        worker = Worker("lm-evaluation-harness", "slmgate.interop.harness.process:Harness", self._order, env=_SILENT)
+        worker = Worker("lm-evaluation-harness", "slmgate.canaries.harness.process:Harness", self._order, env=_SILENT)
         weakref.finalize(self, worker.close)  # A gate may stop before it comes to the canary.
         return worker
 

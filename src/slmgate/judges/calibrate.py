@@ -14,15 +14,15 @@ from slmgate.judges import archive
 from slmgate.judges.agreement import UNREADABLE, Judged, measure, refusal
 from slmgate.judges.labels import Labels
 from slmgate.judges.pairwise import ask_both_orders
+from slmgate.judges.scorer import Judge, JudgeSettings, NoReply, Verdict, judged_text
 from slmgate.progress import log
 from slmgate.records import Example, digest
 from slmgate.results.judging import Calibration, Sheet
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.tasks import Task
 from slmgate.scorers.base import Answer, Context
-from slmgate.scorers.judge import Judge, JudgeSettings, NoReply, Verdict, judged_text
 from slmgate.scorers.loading import load_scorer, type_of
 from slmgate.scorers.text import answer_of, as_text, input_text
 from slmgate.settings import suggest
@@ -33,9 +33,9 @@ def judge_calibrate(file: str | Path, judge: str | None = None, **options: Unpac
     labels = Labels(Path(file))
     if judge is None:
         return replace(measure(*labels.recorded()), unlabelled=labels.unlabelled)
-    with Runner(options) as runner:
-        scorer = _configured(runner, judge) or _on_trial(runner, judge, labels)
-        model = runner.model(scorer.settings.model)
+    with Project(options) as project:
+        scorer = _configured(project, judge) or _on_trial(project, judge, labels)
+        model = project.model(scorer.settings.model)
         pinned = archive.pin(scorer, model.identity)
         calibration = replace(
             measure(_judged(scorer, model, labels), scorer.settings.mode),
@@ -45,7 +45,7 @@ def judge_calibrate(file: str | Path, judge: str | None = None, **options: Unpac
             pinned=pinned,
             labels_sha256=file_sha256(labels.path),
         )
-        path = archive.save(runner.config.root, calibration)
+        path = archive.save(project.config.root, calibration)
     return replace(calibration, file=str(path), refusal=refusal(calibration, scorer.settings))
 
 
@@ -58,16 +58,16 @@ def judge_sheet(
         raise UsageError(f"{path} exists, and may hold people's labels. Name another file.")
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise UsageError(f"{path}: the name must end in .csv or .jsonl.")
-    with Runner(options) as runner:
-        tasks = [task for task in runner.tasks if not task.spec.smoke] or runner.tasks
+    with Project(options) as project:
+        tasks = [task for task in project.tasks if not task.spec.smoke] or project.tasks
         if len(tasks) > 1:
             raise UsageError(f"A sheet is for one task. Name it with --task: {', '.join(t.name for t in tasks)}.")
         [task] = tasks
-        judges = [judge for name, judge in _judges(runner) if name == task.name]
+        judges = [judge for name, judge in _judges(project) if name == task.name]
         pairwise = pairwise or (bool(judges) and all(judge.pairwise for judge in judges))
         if pairwise and len(models) != 2:
             raise UsageError(f"A pairwise sheet needs two models, not {len(models)}.")
-        opened = [runner.model(model) for model in models]
+        opened = [project.model(model) for model in models]
         answers = zip(task.examples, *(_answers(model, task) for model in opened), strict=True)
         rows = {row["id"]: row for example, *texts in answers for row in _rows(example, texts, pairwise)}
     if not rows:
@@ -76,19 +76,19 @@ def judge_sheet(
     return Sheet(file=str(path), mode="pairwise" if pairwise else "rubric", n=len(rows))
 
 
-def _judges(runner: Runner) -> Iterator[tuple[str, Judge]]:
+def _judges(project: Project) -> Iterator[tuple[str, Judge]]:
     """Each judge in the config, with its task. No dataset is read for this."""
-    for name, task in runner.config.tasks.items():
+    for name, task in project.config.tasks.items():
         for index, spec in enumerate(task.scorers):
-            if type_of(spec) == "judge" and runner.options.get("task") in (None, name):
-                judge = load_scorer(spec, Context(runner.config.place / "tasks" / name / "scorers" / index))
+            if type_of(spec) == "judge" and project.options.get("task") in (None, name):
+                judge = load_scorer(spec, Context(project.config.place / "tasks" / name / "scorers" / index))
                 assert isinstance(judge, Judge)
                 yield name, judge
 
 
-def _configured(runner: Runner, name: str) -> Judge | None:
+def _configured(project: Project, name: str) -> Judge | None:
     """The judge with this name, or of the task or with the model of this name."""
-    judges = list(_judges(runner))
+    judges = list(_judges(project))
     found = [pair for pair in judges if pair[1].settings.name == name]
     found = found or [(task, judge) for task, judge in judges if name in (task, judge.settings.model)]
     if len({digest([judge.instrument(), judge.settings.model]) for _, judge in found}) > 1:
@@ -97,13 +97,13 @@ def _configured(runner: Runner, name: str) -> Judge | None:
     return found[0][1] if found else None
 
 
-def _on_trial(runner: Runner, model: str, labels: Labels) -> Judge:
+def _on_trial(project: Project, model: str, labels: Labels) -> Judge:
     """A model that no task uses as a judge yet, with the default rubric."""
-    if model not in runner.config.models and not (Path(model).exists() or "/" in model):
-        known = [judge.settings.name or task for task, judge in _judges(runner)]
-        raise UsageError(f"Unknown judge {model!r}. {suggest(model, [*known, *runner.config.models])}")
-    if runner.options.get("task"):
-        raise UsageError(f"The task {runner.options.get('task')!r} has no judge {model!r}.")
+    if model not in project.config.models and not (Path(model).exists() or "/" in model):
+        known = [judge.settings.name or task for task, judge in _judges(project)]
+        raise UsageError(f"Unknown judge {model!r}. {suggest(model, [*known, *project.config.models])}")
+    if project.options.get("task"):
+        raise UsageError(f"The task {project.options.get('task')!r} has no judge {model!r}.")
     log.info("No task has this judge, so it gets the default rubric.")
     return Judge(JudgeSettings(type="judge", model=model, mode="pairwise" if labels.paired else "rubric"), Context())
 

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
 from slmgate.errors import UsageError
-from slmgate.gating.trend import Trend
+from slmgate.lookback.listing import matching_runs
+from slmgate.lookback.trend import Trend
 from slmgate.progress import log, track
 from slmgate.records import OVERALL, SCORE, Dataset, Outcome, Run
-from slmgate.release.listing import matching_runs
 from slmgate.release.preflight import policy_of, whole_task
 from slmgate.results.history import Fall, History, Point
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.scoring import Scoring
 from slmgate.runs.tasks import Task, prepare_tasks, task_policy
 from slmgate.settings import Place, suggest
@@ -39,12 +39,12 @@ def history(
     `rescore` scores the outputs with the config's task as it is today; `scorer`, with a scorer of that type.
     """
     subject = _Subject(metric, slice, example, show_heldout)
-    with Runner({"config": config}) as runner:
-        headers = matching_runs(runner.store, model=model, task=task, since=since)
+    with Project({"config": config}) as project:
+        headers = matching_runs(project.store, model=model, task=task, since=since)
         points: dict[str, Point] = {}
         falls: list[Fall] = []
         for name in dict.fromkeys(run.task for run in headers):
-            source = _TaskRuns(runner, [run for run in headers if run.task == name], rescore, scorer)
+            source = _TaskRuns(project, [run for run in headers if run.task == name], rescore, scorer)
             trend = Trend(metric, slice, source.policy(), source.spec.cluster, tested=example is None)
             for run in source.runs():
                 if outcomes := subject.outcomes_in(run):
@@ -52,7 +52,7 @@ def history(
             if any(point.value is not None for point in trend.points):
                 points |= {point.run: point for point in trend.points}
                 falls += filter(None, [trend.first_fall()])
-        if not points and (every := runner.store.headers()):
+        if not points and (every := project.store.headers()):
             raise subject.not_found() if headers else _no_runs(every, model, task)
     ordered = [points[run.id] for run in headers if run.id in points]
     return History(metric=metric, slice=slice, example=example, points=ordered, falls=falls)
@@ -98,32 +98,32 @@ def _no_runs(stored: list[Run], model: str | None, task: str | None) -> UsageErr
 class _TaskRuns:
     """One task's runs, loaded one at a time, and scored anew if that was asked for."""
 
-    runner: Runner
+    project: Project
     headers: list[Run]
     rescore: bool
     scorer: str | None
 
     def __post_init__(self) -> None:
         self.name = self.headers[0].task
-        self.configured = self.name in self.runner.config.tasks
-        self.spec = self.runner.config.tasks.get(self.name) or TaskSpec(data=self.name)
+        self.configured = self.name in self.project.config.tasks
+        self.spec = self.project.config.tasks.get(self.name) or TaskSpec(data=self.name)
         self.kinds = {s.get("type") for run in self.headers if run.manifest for s in run.manifest.scorers}
 
     def policy(self) -> Policy:
         """Only a function of the user's can say that less is better, and only the config can load it."""
         if self.configured and not self.scorer and (self.rescore or "python" in self.kinds):
-            return policy_of(self.runner, whole_task(self.runner, self.name))
-        return task_policy(self.runner.config, self.name, self.spec)
+            return policy_of(self.project, whole_task(self.project, self.name))
+        return task_policy(self.project.config, self.name, self.spec)
 
     def runs(self) -> Iterator[Run]:
-        stored = track((self.runner.store.load_run(run.id) for run in self.headers), self.name, len(self.headers))
+        stored = track((self.project.store.load_run(run.id) for run in self.headers), self.name, len(self.headers))
         if not (self.rescore or self.scorer):
             yield from stored
         elif self.rescore and self.configured:
-            today = prepare_tasks(self.runner.config, {"task": self.name, "split": "all", "scorer": self.scorer})[0]
-            yield from (self._scored(_relabelled(run, today), self.runner.scoring(today)) for run in stored)
+            today = prepare_tasks(self.project.config, {"task": self.name, "split": "all", "scorer": self.scorer})[0]
+            yield from (self._scored(_relabelled(run, today), self.project.scoring(today)) for run in stored)
         elif self.scorer and "lm-eval" not in self.kinds and not self.rescore:
-            yield from (self._scored(run, Scoring(self._task_of(run), self.runner.model)) for run in stored)
+            yield from (self._scored(run, Scoring(self._task_of(run), self.project.model)) for run in stored)
         else:
             log.info("%s is left out: the config has no such task to score it by.", self.name)
 
@@ -131,7 +131,7 @@ class _TaskRuns:
         examples = [outcome.example for outcome in run.outcomes]
         spec = replace(self.spec, scorers=(str(self.scorer),))
         dataset = Dataset(run.dataset, None, "", examples)
-        return Task(self.name, spec, Place(), dataset, examples, "all", None, None, self.runner.config.gate)
+        return Task(self.name, spec, Place(), dataset, examples, "all", None, None, self.project.config.gate)
 
     def _scored(self, run: Run, scoring: Scoring) -> Run:
         """With one scorer for all runs, their manifests no longer tell what scored them."""

@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 
+from slmgate.backends.likelihoods import likelihoods_of
 from slmgate.errors import UsageError
-from slmgate.interop.harness.likelihoods import Continuation, Likelihoods, likelihood_request
-from slmgate.records import Decoding, Generation, Message, Request
+from slmgate.records import Continuation, Decoding, Generation, Likelihoods, Message, Request
 
 _CHAT = "\0chat\0"
 _DECODING = ("temperature", "top_p", "top_k", "min_p")
@@ -25,8 +24,8 @@ def chat_as_text(messages: list[Message], add_generation_prompt: bool = True) ->
 
 def requests_for(instances: list[Any], task: str, example: str) -> list[Request]:
     """One item's requests: one for all its likelihoods, then one for each text to generate."""
-    weighed = [_continuation(instance) for instance in instances if not _generates(instance)]
-    requests = [likelihood_request(weighed, task, example)] if weighed else []
+    scored = [_continuation(instance) for instance in instances if not _generates(instance)]
+    requests = [Request([], task=task, example=example, continuations=tuple(scored))] if scored else []
     for instance in filter(_generates, instances):
         messages, text = _split(instance.args[0])
         if messages and text:
@@ -48,9 +47,9 @@ class Replay(LM):  # type: ignore[misc]
     def learn(self, instances: list[Any], generations: list[Generation]) -> None:
         """`generations` answer `requests_for` these instances."""
         answers = iter(generations)
-        if weighed := [instance for instance in instances if not _generates(instance)]:
-            found = _likelihoods(next(answers), len(weighed))
-            for instance, total, greedy in zip(weighed, found.log_likelihoods, found.greedy, strict=True):
+        if scored := [instance for instance in instances if not _generates(instance)]:
+            found = _likelihoods(next(answers), len(scored))
+            for instance, total, greedy in zip(scored, found.log_likelihoods, found.greedy, strict=True):
                 reply = (total, greedy) if instance.request_type == "loglikelihood" else total
                 self._replies[_key(instance)] = iter([reply] * instance.repeats)
         for instance in filter(_generates, instances):
@@ -98,5 +97,5 @@ def _decoding(written: dict[str, Any], task: str) -> Decoding:
 def _likelihoods(generation: Generation, count: int) -> Likelihoods:
     """The harness takes no gaps. What it makes of a stand-in is thrown away."""
     if generation.failed:
-        return Likelihoods("", [0.0] * count, [False] * count)
-    return msgspec.json.decode(generation.text, type=Likelihoods)
+        return Likelihoods([0.0] * count, [False] * count)
+    return likelihoods_of(generation)

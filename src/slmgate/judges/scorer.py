@@ -4,10 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 
-from slmgate.records import Decoding, Example, Generation, Request, Score, digest
-from slmgate.scorers.base import Answer, Scorer, ScorerSettings, Unscored
+from slmgate.hashing import hashed
+from slmgate.records import Decoding, Dialogue, Example, Generation, Request, Score, digest
+from slmgate.scorers.asking import AskingScorer
+from slmgate.scorers.base import Answer, ScorerSettings, Unscored
 from slmgate.scorers.json_text import NoJsonError, find_json
 from slmgate.scorers.text import answer_of, as_text, input_text, shown
 
@@ -56,10 +59,14 @@ class JudgeSettings(ScorerSettings, frozen=True, kw_only=True):
     min_kappa: Annotated[float, Meta(gt=0, le=1)] = 0.6
 
 
-class Judge(Scorer):
+class Judge(AskingScorer):
     version = 1
     Settings = JudgeSettings
     settings: JudgeSettings
+
+    @property
+    def model(self) -> str:
+        return self.settings.model
 
     @property
     def pairwise(self) -> bool:
@@ -75,7 +82,7 @@ class Judge(Scorer):
             "version": self.version,
             "mode": self.settings.mode,
             "prompt": self._system(),
-            "decoding": super().manifest()["decoding"],
+            "decoding": msgspec.to_builtins(hashed(self.settings.decoding)),
             "max_chars": self.max_chars,
         }
 
@@ -107,8 +114,8 @@ class Judge(Scorer):
                 return verdict
         return Unscored(f"the judge's verdict is unreadable: {shown(answer.text[-70:])}")
 
-    def graded(self, reply: Generation) -> Score | Unscored:
-        """The score that a reply to a rubric request gives."""
+    def grade(self, example: Example, answer: Answer, task: str) -> Dialogue[Score | Unscored]:
+        (reply,) = yield [self.request(example, [judged_text(answer)], task)]
         verdict = self.verdict(reply)
         if isinstance(verdict, Unscored):
             return verdict

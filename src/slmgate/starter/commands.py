@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from slmgate.cli.options import Json
-from slmgate.cli.output import emit, exit_status, lazily, printing, write_report
+from slmgate.cli.output import emit, exit_status, printing, write_report
 
 commands = typer.Typer()
 
@@ -34,13 +34,14 @@ def demo(
     json: Json = False,
 ) -> None:
     """See whether SmolLM2-135M can replace SmolLM2-360M on an extraction task."""
-    from slmgate.release.start import demo
     from slmgate.report.html import render_html
+    from slmgate.report.terminal import show_decision
+    from slmgate.starter.projects import demo
 
     decision = demo(folder, gguf=gguf)
     report = folder / ("report-gguf.html" if gguf else "report.html")
     write_report(report, render_html(decision))
-    emit(decision, json, lazily("terminal", "show_decision"))
+    emit(decision, json, show_decision)
     if not json:
         with printing():
             print(f"\nIn CI this gate would exit with status {exit_status(decision)}.\n")
@@ -51,7 +52,7 @@ def demo(
 @commands.command()
 def init(folder: Annotated[Path, Argument(help="Where the project goes.")] = Path(), json: Json = False) -> None:
     """Write a small working project to start from."""
-    from slmgate.release.start import init
+    from slmgate.starter.projects import init
 
     def show(written: dict[str, list[Path]]) -> None:
         print(f"Wrote {', '.join(map(str, written['files']))}.\n")

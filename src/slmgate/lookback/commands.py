@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import slmgate
 from slmgate.cli.options import ConfigFile, Critical, Json, ShowHeldout, Work, grouped
-from slmgate.cli.output import emit, lazily, printing
+from slmgate.cli.output import emit, printing
 
 commands = typer.Typer()
 
@@ -36,7 +36,9 @@ def runs(
     json: Json = False,
 ) -> None:
     """List the stored runs, oldest first."""
-    emit(slmgate.list_runs(dataset=dataset, last=last, **vars(filters)), json, lazily("history", "show_list"))
+    from slmgate.lookback.terminal import show_list
+
+    emit(slmgate.list_runs(dataset=dataset, last=last, **vars(filters)), json, show_list)
 
 
 @commands.command()
@@ -54,10 +56,12 @@ def history(
     json: Json = False,
 ) -> None:
     """Follow a metric across runs, and name the run where it fell."""
+    from slmgate.lookback.terminal import show_history
+
     followed = slmgate.history(
         metric, slice, example=example, rescore=rescore, scorer=scorer, show_heldout=show_heldout, **vars(filters)
     )
-    emit(followed, json, lazily("history", "show_history"))
+    emit(followed, json, show_history)
 
 
 @commands.command()
@@ -71,8 +75,10 @@ def bisect(
     json: Json = False,
 ) -> None:
     """Find the first bad checkpoint of a list, with few runs."""
+    from slmgate.lookback.terminal import show_bisection
+
     found = slmgate.bisect(*models, metric=metric, slice=slice, critical=critical or (), **work.options)
-    emit(found, json, lazily("history", "show_bisection"))
+    emit(found, json, show_bisection)
     raise typer.Exit(3 if found.result == "inconclusive" else 0)
 
 
@@ -88,12 +94,13 @@ def sql(
 ) -> None:
     """Query the store, read-only."""
     from slmgate.files.tables import write_table
+    from slmgate.lookback.terminal import show_query
 
     result = slmgate.sql(query, show_heldout=show_heldout, config=config)
     if output:
         write_table(output, result.rows)
     if json or not output:
-        emit(result, json, lazily("history", "show_query"))
+        emit(result, json, show_query)
 
 
 @commands.command()
@@ -123,7 +130,9 @@ def pack(
     json: Json = False,
 ) -> None:
     """Write runs to one file, for another machine's store."""
-    emit(slmgate.pack(*runs, output=output, config=config), json, lazily("history", "show_list"))
+    from slmgate.lookback.terminal import show_list
+
+    emit(slmgate.pack(*runs, output=output, config=config), json, show_list)
 
 
 @commands.command()
@@ -131,4 +140,6 @@ def unpack(
     file: Annotated[Path, Argument(help="A file from `slmgate pack`.")], config: ConfigFile = None, json: Json = False
 ) -> None:
     """Merge packed runs into the store."""
-    emit(slmgate.unpack(file, config=config), json, lazily("history", "show_list"))
+    from slmgate.lookback.terminal import show_list
+
+    emit(slmgate.unpack(file, config=config), json, show_list)

@@ -8,19 +8,19 @@ from typing import Any, Unpack
 from msgspec.structs import replace
 
 from slmgate.config.device import DeviceSpec
+from slmgate.devices.building.build import build
 from slmgate.devices.building.quantize import FILE_TYPES, TENSOR_TYPES, known_type
+from slmgate.devices.lane import DeviceLane
 from slmgate.devices.resources import measure_resources
 from slmgate.errors import UsageError
 from slmgate.progress import log
 from slmgate.records import OVERALL
-from slmgate.release.build import build
-from slmgate.release.device import DeviceLane
 from slmgate.release.preflight import check_policy
 from slmgate.results.decision import Decision, Row
 from slmgate.results.sweep import Rung, Sweep
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.sources import find_model
 
 LADDER = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K")
@@ -44,10 +44,10 @@ def sweep(
     recipes = {
         name: _recipe(name) for name in ([quantizations] if isinstance(quantizations, str) else quantizations) or LADDER
     }
-    with Runner(options) as runner:
-        check_policy(runner, [critical] if isinstance(critical, str) else critical)
+    with Project(options) as project:
+        check_policy(project, [critical] if isinstance(critical, str) else critical)
         stem = Path(checkpoint).absolute().name.removesuffix(".gguf")
-        folder = Path(output) if output else runner.config.root / "sweep"
+        folder = Path(output) if output else project.config.root / "sweep"
 
         def built(source: str | Path, name: str, **recipe: Any) -> str:
             path = folder / f"{stem}.{name.translate(str.maketrans(':,=', '..-'))}.gguf"
@@ -55,19 +55,19 @@ def sweep(
 
         full = built(checkpoint, "F16", quantization="F16")
         paths = {name: built(full, name, imatrix=imatrix, **recipe) for name, recipe in recipes.items()}
-        baseline = runner.model(reference) if reference else _opened(runner, checkpoint, "F16", full)
-        models = {name: _opened(runner, checkpoint, name, path) for name, path in paths.items()}
-        runner.generate_ahead([baseline, *models.values()])
-        spec, rungs = _brief(runner.config.device), []
+        baseline = project.model(reference) if reference else _opened(project, checkpoint, "F16", full)
+        models = {name: _opened(project, checkpoint, name, path) for name, path in paths.items()}
+        project.generate_ahead([baseline, *models.values()])
+        spec, rungs = _brief(project.config.device), []
         for name, model in models.items():
-            rungs.append(_rung(name, paths[name], DeviceLane(runner, baseline, model, spec), critical, runner, spec))
+            rungs.append(_rung(name, paths[name], DeviceLane(project, baseline, model, spec), critical, project, spec))
             log.info("%s: %s.", name, rungs[-1].decision)
         rungs.sort(key=lambda rung: -Path(rung.path).stat().st_size)
         smallest = next((rung for rung in reversed(rungs) if rung.passes), None)
         return Sweep(
             checkpoint=str(checkpoint),
             reference=baseline.name,
-            reference_resources=measure_resources(baseline, runner.tasks, spec),
+            reference_resources=measure_resources(baseline, project.tasks, spec),
             rungs=rungs,
             smallest=smallest.quantization if smallest else None,
             proven=bool(smallest and smallest.proven),
@@ -85,13 +85,13 @@ def _recipe(name: str) -> dict[str, str]:
     return recipe
 
 
-def _opened(runner: Runner, checkpoint: str | Path, name: str, path: str) -> Model:
+def _opened(project: Project, checkpoint: str | Path, name: str, path: str) -> Model:
     """A build takes over what the config says of its checkpoint's prompts and training data."""
-    _, source, source_place = find_model(runner.config, str(checkpoint))
-    _, spec, place = find_model(runner.config, path)
+    _, source, source_place = find_model(project.config, str(checkpoint))
+    _, spec, place = find_model(project.config, path)
     prompts = {key: value for key, value in source.options.items() if key in _PROMPT_OPTIONS}
     spec = replace(spec, tasks=source.tasks, training_data=source.training_data, options=prompts | spec.options)
-    return runner.open_model(name, spec, source_place if source.tasks else place)
+    return project.open_model(name, spec, source_place if source.tasks else place)
 
 
 def _brief(spec: DeviceSpec) -> DeviceSpec:
@@ -108,7 +108,7 @@ def _brief(spec: DeviceSpec) -> DeviceSpec:
     )
 
 
-def _rung(name: str, path: str, lane: DeviceLane, critical: Sequence[str], runner: Runner, spec: DeviceSpec) -> Rung:
+def _rung(name: str, path: str, lane: DeviceLane, critical: Sequence[str], project: Project, spec: DeviceSpec) -> Rung:
     decision = lane.run(critical)
     rows = [row for row in decision.rows if row.critical]
     passes = decision.decision in ("pass", "warn")
@@ -121,7 +121,7 @@ def _rung(name: str, path: str, lane: DeviceLane, critical: Sequence[str], runne
         reasons=decision.reasons,
         rows=rows,
         agreement=_agreement(decision),
-        resources=decision.resources or measure_resources(lane.candidate, runner.tasks, spec),
+        resources=decision.resources or measure_resources(lane.candidate, project.tasks, spec),
     )
 
 

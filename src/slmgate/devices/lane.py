@@ -14,7 +14,6 @@ from slmgate.devices import agreement
 from slmgate.devices.budgets import budget_reasons
 from slmgate.devices.context import AtTheLimit, check_context
 from slmgate.devices.divergence import divergence
-from slmgate.devices.doctor import diagnose
 from slmgate.devices.resources import identity_sha256, measure_resources
 from slmgate.errors import BackendError, DataError
 from slmgate.files.text import read_text
@@ -24,9 +23,10 @@ from slmgate.release.gate import gate_models
 from slmgate.release.preflight import check_policy, policy_of
 from slmgate.results.decision import Decision, Reason
 from slmgate.results.device import Diagnosis, Resources
+from slmgate.runs.doctor import diagnose
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
-from slmgate.runs.runner import Runner
+from slmgate.runs.project import Project
 from slmgate.runs.stored_model import StoredModel
 from slmgate.settings import Place
 
@@ -42,12 +42,12 @@ def device(
     **options: Unpack[RunOptions],
 ) -> Decision:
     """Quality, agreement and resources. `resources` is a file from `measure` on the target machine."""
-    with Runner(options) as runner:
-        lane = DeviceLane(runner, runner.model(reference), runner.model(model), _spec(runner, sustained_seconds))
-        check_policy(runner, [critical] if isinstance(critical, str) else critical)
-        runner.check([lane.reference, lane.candidate])
+    with Project(options) as project:
+        lane = DeviceLane(project, project.model(reference), project.model(model), _spec(project, sustained_seconds))
+        check_policy(project, [critical] if isinstance(critical, str) else critical)
+        project.check([lane.reference, lane.candidate])
         carried = _carried(Path(resources), lane.candidate) if resources else None
-        diagnosis = diagnose(lane.reference, lane.candidate, runner.tasks)
+        diagnosis = diagnose(lane.reference, lane.candidate, project.tasks)
         decision = lane.run(critical, show_heldout, carried)
         blame = "Differences in the outputs are not the weights' alone."
         faults = [Reason(level="warn", rule="prompt", message=f"{f.message} {blame}") for f in diagnosis.findings]
@@ -56,26 +56,26 @@ def device(
 
 def doctor(baseline: str | Path, candidate: str | Path, **options: Unpack[RunOptions]) -> Diagnosis:
     """Whether two runtimes give the model the same prompts: the work's, if there is any, or else a few of its own."""
-    with Runner(options) as runner:
-        has_work = runner.config.tasks or any(map(options.get, ("suite", "task", "data")))
-        return diagnose(runner.model(baseline), runner.model(candidate), runner.tasks if has_work else [])
+    with Project(options) as project:
+        has_work = project.config.tasks or any(map(options.get, ("suite", "task", "data")))
+        return diagnose(project.model(baseline), project.model(candidate), project.tasks if has_work else [])
 
 
 def measure(model: str | Path, *, sustained_seconds: float | None = None, **options: Unpack[RunOptions]) -> Resources:
     """Speed and memory alone, with no reference and no decision."""
-    with Runner(options) as runner:
-        return measure_resources(runner.model(model), runner.tasks, _spec(runner, sustained_seconds))
+    with Project(options) as project:
+        return measure_resources(project.model(model), project.tasks, _spec(project, sustained_seconds))
 
 
 class DeviceLane:
-    def __init__(self, runner: Runner, reference: Model, candidate: Model, spec: DeviceSpec) -> None:
+    def __init__(self, project: Project, reference: Model, candidate: Model, spec: DeviceSpec) -> None:
         self.reference, self.candidate = reference, candidate
-        self._runner, self._spec = runner, spec
-        self._tasks = [task for task in runner.tasks if not task.spec.smoke] or runner.tasks
+        self._project, self._spec = project, spec
+        self._tasks = [task for task in project.tasks if not task.spec.smoke] or project.tasks
 
     def run(self, critical: Sequence[str], show_heldout: bool = False, resources: Resources | None = None) -> Decision:
         decision, pairs = gate_models(
-            self._runner, self.reference, self.candidate, critical=critical, show_heldout=show_heldout
+            self._project, self.reference, self.candidate, critical=critical, show_heldout=show_heldout
         )
         if decision.stopped:
             return decision
@@ -113,17 +113,17 @@ class DeviceLane:
         """One task is enough, since the limit is the runtime's."""
         if not self._spec.context_examples:
             return AtTheLimit()
-        task = next((task for task in self._tasks if not self._runner.scoring(task).judges), None)
+        task = next((task for task in self._tasks if not self._project.scoring(task).asking), None)
         models = (self.reference, self.candidate)
         if task is None or any(isinstance(m, StoredModel) or m.identity.answers_by for m in models):
             message = "The context limit was not tested: that needs both runtimes, and a task with no judge."
             return AtTheLimit(reasons=[Reason(level="note", rule="context", message=message)])
-        return check_context(*models, task, self._runner.scoring(task), policy_of(self._runner, task), self._spec)
+        return check_context(*models, task, self._project.scoring(task), policy_of(self._project, task), self._spec)
 
 
-def _spec(runner: Runner, sustained_seconds: float | None) -> DeviceSpec:
+def _spec(project: Project, sustained_seconds: float | None) -> DeviceSpec:
     changes = {} if sustained_seconds is None else {"sustained_seconds": sustained_seconds}
-    return overridden(runner.config.device, changes, Place())
+    return overridden(project.config.device, changes, Place())
 
 
 def _carried(path: Path, model: Model) -> Resources:

@@ -35,7 +35,7 @@ def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision
     config = folder / CONFIG_NAMES[0]
     if not gguf:
         return gate("small", baseline="prod", suite="full", config=config)
-    from slmgate.release.build import build
+    from slmgate.devices.building.build import build
 
     full = build("small", quantization="F16", output=folder / "models/small.F16.gguf", config=config)
     build(full.path, quantization="Q4_K_M", output=folder / "models/small.Q4_K_M.gguf", config=config)
@@ -44,7 +44,7 @@ def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision
 
 def _project(models: str, tickets: int) -> dict[str, str]:
     def starter(name: str) -> str:
-        return files(__package__).joinpath("starter", name).read_text(encoding="utf-8")
+        return files(__package__).joinpath("files", name).read_text(encoding="utf-8")
 
     return {
         CONFIG_NAMES[0]: starter(models) + starter("task.yaml"),

@@ -1,9 +1,7 @@
-"""Runs models on tasks, and stores each run under its manifest."""
+"""A project: its config, store, models and tasks."""
 
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -14,11 +12,10 @@ from slmgate.backends.base import Backend
 from slmgate.config.loading import load_config
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import UsageError
-from slmgate.progress import track
-from slmgate.records import Example, Manifest, Outcome, Prompting, Run, Selection, digest
+from slmgate.records import Run
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
-from slmgate.runs.prompts import build_requests
+from slmgate.runs.running import Watch, run_task
 from slmgate.runs.scoring import Scoring
 from slmgate.runs.sources import find_model, open_backend, takes_option
 from slmgate.runs.stored_model import StoredModel
@@ -29,14 +26,11 @@ from slmgate.store.store import Store
 if TYPE_CHECKING:
     from slmgate.runs.cluster import Cluster
 
-Watch = Callable[[list[Outcome]], bool]
-
 PACK_SUFFIX = ".slmpack"
-_EXAMPLES_BETWEEN_LOOKS = 32
 
 
-class Runner:
-    """Holds the config, the store and the models of one command."""
+class Project:
+    """Holds the config, the store, the models and the tasks that `options` choose. Leaving it unloads the models."""
 
     def __init__(self, options: RunOptions) -> None:
         for unknown in options.keys() - RunOptions.__annotations__.keys():
@@ -59,7 +53,7 @@ class Runner:
         return self._cleanup.enter_context(Store(self.config.store_folder))
 
     @cached_property
-    def _cluster(self) -> "Cluster":
+    def _dask(self) -> "Cluster":
         from slmgate.runs.cluster import Cluster
 
         return self._cleanup.enter_context(closing(Cluster(str(self.options.get("cluster")))))
@@ -100,62 +94,13 @@ class Runner:
         if self.options.get("cluster") and len(models) > 1:
             from slmgate.runs.cluster_models import generate_together
 
-            generate_together(self._cluster, models, self.tasks)
+            generate_together(self._dask, models, self.tasks)
 
     def run(self, model: Model, task: Task, watch: Watch | None = None) -> Run:
-        """Scores always come afresh from the stored outputs.
-
-        With `watch`, examples are visited in a seeded order. It sees each next few outcomes, and True from it
-        ends the run, which then holds only those that were visited.
-        """
-        scoring, prompting, identity = self.scoring(task), model.prompting(task), model.identity
-        generated_before = model.generated
-        if watch is None:
-            outcomes = self._outcomes(model, prompting, task, task.examples)
-        else:
-            visits = self._visit(model, prompting, task, watch)
-            seen = {o.example.id: o for o in track(visits, f"{model.name} on {task.name}", len(task.examples))}
-            outcomes = [seen[example.id] for example in task.examples if example.id in seen]
-        asked = len(outcomes) * prompting.repeats
-        generated = min(asked, model.generated - generated_before)
-        manifest = Manifest(
-            model=identity,
-            prompting=prompting,
-            dataset_sha256=task.dataset.sha256,
-            selection=Selection(task.split, task.limit, len(outcomes), digest([o.example.id for o in outcomes])),
-            scorers=scoring.manifest(),
-        )
-        run = Run(
-            id=manifest.run_id,
-            model=model.name,
-            task=task.name,
-            outcomes=outcomes,
-            manifest=manifest,
-            dataset=task.dataset.label,
-            time=now(),
-            generated=generated,
-            reused=asked - generated,
-        )
+        """Runs a model on a task, and stores the run. See `run_task` for `watch`."""
+        run = run_task(model, task, self.scoring(task), watch)
         self.store.save_run(run)
         return run
-
-    def _outcomes(
-        self, model: Model, prompting: Prompting, task: Task, examples: list[Example], quiet: bool = False
-    ) -> list[Outcome]:
-        generations = model.generate(build_requests(prompting, task, examples), quiet=quiet)
-        repeats = prompting.repeats
-        grouped = [generations[start : start + repeats] for start in range(0, len(generations), repeats)]
-        return self.scoring(task).outcomes(examples, grouped)
-
-    def _visit(self, model: Model, prompting: Prompting, task: Task, watch: Watch) -> Iterator[Outcome]:
-        # Whole steps, so that what is seen does not depend on which answers come back first.
-        order = random.Random(task.policy.seed).sample(task.examples, len(task.examples))
-        step = max(_EXAMPLES_BETWEEN_LOOKS, int(model.spec.options.get("concurrency") or 0))
-        for start in range(0, len(order), step):
-            outcomes = self._outcomes(model, prompting, task, order[start : start + step], quiet=True)
-            yield from outcomes
-            if watch(outcomes):
-                return
 
     def _stored_runs(self, reference: str) -> list[Run]:
         if reference in self.config.models:
@@ -185,8 +130,4 @@ class Runner:
             return backend
         from slmgate.runs.cluster_backend import on_cluster
 
-        return on_cluster(self._cluster, backend, spec, place)
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
+        return on_cluster(self._dask, backend, spec, place)

@@ -1,0 +1,1 @@
+"""The canary: public benchmarks from lm-evaluation-harness, paired like any other task."""

@@ -1,0 +1,1 @@
+"""Looking back at stored runs: listing, history, bisection, queries, exports and packs."""

@@ -1,0 +1,89 @@
+"""One model on one task: from examples to a run with its manifest."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+
+from slmgate.progress import track
+from slmgate.records import Dialogue, Example, Generation, Manifest, Outcome, Prompting, Run, Selection, digest
+from slmgate.runs.model import Model
+from slmgate.runs.prompts import build_requests
+from slmgate.runs.rounds import one_round, play
+from slmgate.runs.scoring import Scoring
+from slmgate.runs.tasks import Task
+
+Watch = Callable[[list[Outcome]], bool]
+
+_EXAMPLES_BETWEEN_LOOKS = 32
+
+
+def run_task(model: Model, task: Task, scoring: Scoring, watch: Watch | None = None) -> Run:
+    """Generates the outputs that the store lacks, and scores all of them afresh.
+
+    With `watch`, examples are visited in a seeded order. It sees each next few outcomes, and True from it
+    ends the run, which then holds only those that were visited.
+    """
+    prompting, generated_before = model.prompting(task), model.generated
+    if watch is None:
+        outcomes = run_examples(model, prompting, task, scoring, task.examples)
+    else:
+        visits = _visit(model, prompting, task, scoring, watch)
+        seen = {o.example.id: o for o in track(visits, f"{model.name} on {task.name}", len(task.examples))}
+        outcomes = [seen[example.id] for example in task.examples if example.id in seen]
+    return as_run(model, prompting, task, scoring, outcomes, model.generated - generated_before)
+
+
+def run_examples(
+    model: Model, prompting: Prompting, task: Task, scoring: Scoring, examples: Sequence[Example], quiet: bool = False
+) -> list[Outcome]:
+    """The outcome of each of these examples. `quiet` leaves out the progress."""
+    generations = play(_dialogues(prompting, task, examples), partial(model.generate, quiet=quiet))
+    return scoring.outcomes(examples, generations)
+
+
+def as_run(
+    model: Model, prompting: Prompting, task: Task, scoring: Scoring, outcomes: list[Outcome], generated: int
+) -> Run:
+    """The outcomes under their manifest. `generated` counts the outputs that were not found in the store."""
+    manifest = Manifest(
+        model=model.identity,
+        prompting=prompting,
+        dataset_sha256=task.dataset.sha256,
+        selection=Selection(task.split, task.limit, len(outcomes), digest([o.example.id for o in outcomes])),
+        scorers=scoring.manifest(),
+        dropped=tuple(sorted({key for o in outcomes for generation in o.generations for key in generation.dropped})),
+    )
+    asked = len(outcomes) * prompting.repeats
+    return Run(
+        id=manifest.run_id,
+        model=model.name,
+        task=task.name,
+        outcomes=outcomes,
+        manifest=manifest,
+        dataset=task.dataset.label,
+        time=now(),
+        generated=min(asked, generated),
+        reused=max(asked - generated, 0),
+    )
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def _dialogues(prompting: Prompting, task: Task, examples: Sequence[Example]) -> Iterator[Dialogue[list[Generation]]]:
+    """For each example, a dialogue that ends with one generation for each repeat."""
+    requests, repeats = build_requests(prompting, task, examples), prompting.repeats
+    return (one_round(requests[start : start + repeats]) for start in range(0, len(requests), repeats))
+
+
+def _visit(model: Model, prompting: Prompting, task: Task, scoring: Scoring, watch: Watch) -> Iterator[Outcome]:
+    # Whole steps, so that what is seen does not depend on which answers come back first.
+    order = random.Random(task.policy.seed).sample(task.examples, len(task.examples))
+    step = max(_EXAMPLES_BETWEEN_LOOKS, int(model.spec.options.get("concurrency") or 0))
+    for start in range(0, len(order), step):
+        outcomes = run_examples(model, prompting, task, scoring, order[start : start + step], quiet=True)
+        yield from outcomes
+        if watch(outcomes):
+            return
