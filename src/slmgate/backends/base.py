@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 from msgspec import Struct
 
 from slmgate.plugins import load_plugin, plugin_names
-from slmgate.records import Generation, Identity, Request
+from slmgate.records import Example, Generation, Identity, Request
 from slmgate.settings import Place
 
 if TYPE_CHECKING:
@@ -99,6 +99,14 @@ class Renders(Protocol):
 
     def context_size(self) -> int | None:
         """The tokens that one prompt and its answer may take together."""
+
+
+@runtime_checkable
+class KnowsItsInputs(Protocol):
+    """A backend whose answers were made earlier, and which knows the inputs that they were made for."""
+
+    def other_questions(self, task: str, examples: Sequence[Example], dataset: Sequence[Example]) -> dict[str, str]:
+        """The ids of the `examples` whose answer is for another question, each with the cause."""
 
 
 @runtime_checkable

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import slmgate
 from slmgate.cli.options import ConfigFile, Json, ShowHeldout, grouped
-from slmgate.cli.output import emit, lazily
+from slmgate.cli.output import emit
 
 commands = typer.Typer()
 data = typer.Typer(help="Publish and inspect evaluation datasets.", no_args_is_help=True)
@@ -68,6 +68,8 @@ def add(
     json: Json = False,
 ) -> None:
     """Publish a file as the next version of a dataset."""
+    from slmgate.report.datasets import show_published
+
     try:
         edges = None if length_buckets is None else [int(edge) for edge in length_buckets.split(",") if edge]
     except ValueError:
@@ -75,13 +77,15 @@ def add(
     published = slmgate.data_add(
         file, name=name, heldout=heldout, length_buckets=edges, append=append, group=group, **source.options
     )
-    emit(published, json, lazily("datasets", "show_published"))
+    emit(published, json, show_published)
 
 
 @data.command("list")
 def list_datasets(config: ConfigFile = None, json: Json = False) -> None:
     """List every released version."""
-    emit(slmgate.data_list(config=config), json, lazily("datasets", "show_catalog"))
+    from slmgate.report.datasets import show_catalog
+
+    emit(slmgate.data_list(config=config), json, show_catalog)
 
 
 @data.command()
@@ -91,7 +95,9 @@ def show(
     json: Json = False,
 ) -> None:
     """Show the size of each slice, and mark those too small to judge."""
-    emit(slmgate.data_show(dataset, config=config), json, lazily("datasets", "show_summary"))
+    from slmgate.report.datasets import show_summary
+
+    emit(slmgate.data_show(dataset, config=config), json, show_summary)
 
 
 @data.command()
@@ -103,10 +109,12 @@ def diff(
     json: Json = False,
 ) -> None:
     """Show the examples that were added, removed or changed."""
+    from slmgate.report.datasets import show_diff
+
     emit(
         slmgate.data_diff(before, after, show_heldout=show_heldout, config=config),
         json,
-        lazily("datasets", "show_diff"),
+        show_diff,
     )
 
 
@@ -117,8 +125,10 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check released files against their hashes. Exits 2 if one was edited."""
+    from slmgate.report.datasets import show_verification
+
     verification = slmgate.data_verify(*datasets or (), config=config)
-    emit(verification, json, lazily("datasets", "show_verification"))
+    emit(verification, json, show_verification)
     raise typer.Exit(0 if verification.ok else 2)
 
 
@@ -126,7 +136,9 @@ def verify(
 @grouped
 def relabel(file: File, name: Name, source: Source, json: Json = False) -> None:
     """Publish corrected labels, from rows of id and expected. The next run rescores its stored outputs."""
-    emit(slmgate.data_relabel(file, name=name, **source.options), json, lazily("datasets", "show_published"))
+    from slmgate.report.datasets import show_published
+
+    emit(slmgate.data_relabel(file, name=name, **source.options), json, show_published)
 
 
 @data.command()
@@ -139,9 +151,9 @@ def incident(
     json: Json = False,
 ) -> None:
     """Add examples to the permanent incident slice, which every gate guards."""
-    emit(
-        slmgate.data_incident(file, name=name, task=task, **source.options), json, lazily("datasets", "show_published")
-    )
+    from slmgate.report.datasets import show_published
+
+    emit(slmgate.data_incident(file, name=name, task=task, **source.options), json, show_published)
 
 
 @data.command()
@@ -156,10 +168,12 @@ def sample(
     json: Json = False,
 ) -> None:
     """Draw distinct inputs from a traffic log, as a sheet to label."""
+    from slmgate.report.datasets import show_sheet
+
     sheet = slmgate.data_sample(
         log, output=output, per_slice=per_slice, seed=seed, exclude=exclude or (), **source.options
     )
-    emit(sheet, json, lazily("datasets", "show_sheet"))
+    emit(sheet, json, show_sheet)
 
 
 @data.command()
@@ -176,8 +190,10 @@ def fetch(
     json: Json = False,
 ) -> None:
     """Freeze a seeded sample of a public test set, with a task ready to run."""
+    from slmgate.report.datasets import show_published
+
     published = slmgate.data_fetch(public_set, n=n, seed=seed, copy=copy, name=name, revision=revision, config=config)
-    emit(published, json, lazily("datasets", "show_published"))
+    emit(published, json, show_published)
 
 
 @commands.command()
@@ -196,6 +212,8 @@ def overlap(
     json: Json = False,
 ) -> None:
     """Look for evaluation examples in training data. Exits 1 on a find."""
+    from slmgate.report.overlap import show_overlap
+
     report = slmgate.overlap(
         *training,
         against=against or (),
@@ -205,5 +223,5 @@ def overlap(
         cluster=cluster,
         config=config,
     )
-    emit(report, json, lazily("overlap", "show_overlap"))
+    emit(report, json, show_overlap)
     raise typer.Exit(1 if report.flagged else 0)

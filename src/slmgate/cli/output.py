@@ -1,12 +1,11 @@
 """Results, on standard output and in report files."""
 
 import contextlib
-import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import typer
 
@@ -38,11 +37,6 @@ def emit(result: T, as_json: bool, show: Callable[[T], None]) -> None:
             sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(result, enc_hook=os.fspath)) + b"\n")
         else:
             show(result)
-
-
-def lazily(module: str, function: str) -> Callable[..., Any]:
-    """A view in `slmgate.report` that is imported only if it is called, which it is not under --json."""
-    return lambda *results: getattr(importlib.import_module(f"slmgate.report.{module}"), function)(*results)
 
 
 def exit_status(decision: "Decision", fail_on: FailOn = FailOn.block) -> int:

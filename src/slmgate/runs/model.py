@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from slmgate.backends.base import Answers, Backend, Traits, traits_of
+from slmgate.backends.base import Answers, Backend, KnowsItsInputs, Traits, traits_of
 from slmgate.backends.likelihoods import answer_any
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import UsageError
@@ -72,6 +72,12 @@ class Model:
 
     def requests(self, task: Task, examples: Sequence[Example]) -> list[Request]:
         return build_requests(self.prompting(task), task, examples)
+
+    def other_questions(self, task: Task, examples: Sequence[Example]) -> dict[str, str]:
+        """The ids of the examples whose recorded answer is for another question, each with the cause."""
+        if not isinstance(self.backend, KnowsItsInputs):
+            return {}
+        return self.backend.other_questions(task.name, examples, task.dataset.examples)
 
     def generate(self, requests: Sequence[Request], *, quiet: bool = False, purpose: str = "") -> list[Generation]:
         """Asks only for what the store lacks, and commits each answer as it arrives."""

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import ClassVar
 
-from slmgate.backends.base import Answers, BackendSettings
+from slmgate.backends.base import Answers, BackendSettings, traits_of
 from slmgate.backends.likelihoods import answer_any
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import SlmgateError, UsageError
-from slmgate.records import Generation, Identity, Manifest, Prompting, Request, Run
+from slmgate.records import Example, Generation, Identity, Manifest, Prompting, Request, Run
 from slmgate.runs.model import Model
 from slmgate.runs.tasks import Task
 from slmgate.settings import Place
@@ -68,6 +68,10 @@ class StoredModel(Model):
     def live(self) -> Model | None:
         """The same weights and settings, if they are at hand."""
         return self._remembered.live
+
+    def other_questions(self, task: Task, examples: Sequence[Example]) -> dict[str, str]:
+        live = traits_of(self.identity.backend).replays and self.live
+        return live.other_questions(task, examples) if live else {}
 
     def prompting(self, task: Task) -> Prompting:
         manifest = self._manifests.get(task.name) or self._closest(task)

@@ -110,6 +110,8 @@ class Choice(Scorer):
         return gold
 
     def _extract(self, example: Example, text: str) -> Letters:
+        if named := _named_option(example, text) & self._choices:
+            return named
         first, *later = (_undecorated(turn, example) for turn in turns(text))
         return next(filter(None, map(self._chosen, [_without_speaker(first), *later])), frozenset())
 
@@ -192,6 +194,14 @@ def _in_latin(text: str, example: Example) -> str:
         return text
     latin = _LATIN if re.search(r"(?<!\w)Б[.):]", input_text(example)) else _LATIN | _LOOKALIKES
     return _OWN_LETTER.sub(lambda own: latin.get(own[1], own[1]), text)
+
+
+def _named_option(example: Example, text: str) -> Letters:
+    """An answer that is just the text of one of the example's `choices` chooses that one."""
+    options, said = example.extra.get("choices"), text.strip().rstrip(".").casefold()
+    texts = [str(option).strip().rstrip(".").casefold() for option in options] if isinstance(options, list) else []
+    is_named = texts.count(said) == 1 and not (len(said) == 1 and said.isascii())
+    return frozenset(chr(ord("A") + texts.index(said))) if is_named else frozenset()
 
 
 def _without_speaker(text: str) -> str:
