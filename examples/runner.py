@@ -60,6 +60,7 @@ def main(path):
         chat_template=text,
         context=CONTEXT,
         file_bytes=path.stat().st_size,
+        bos_token_id=model.token_bos(),
         supports=["cold"],
     )
     # The tokenizer adds the BOS, so the template gets none.

@@ -50,14 +50,14 @@ class Server:
     `requests` and `headers` log the chat requests, and `most_at_once` is the highest concurrency seen.
     """
 
-    def __init__(self, reply=prompt_of, *, delay=0.0, token_delay=0.0, routes=None, port=0):
+    def __init__(self, reply=prompt_of, *, delay=0.0, token_delay=0.0, routes=None, port=0, tls=None):
         self.reply, self.delay, self.token_delay, self.routes, self.port = reply, delay, token_delay, routes or {}, port
-        self.requests, self.headers = [], []
+        self.tls, self.requests, self.headers = tls, [], []
         self.at_once = self.most_at_once = 0
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}/v1"
+        return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}/v1"
 
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
@@ -77,7 +77,7 @@ class Server:
         app.router.add_route("*", "/{path:.*}", self._handle)
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=self.tls).start()
         self.port = self._runner.addresses[0][1]
 
     async def _handle(self, request):

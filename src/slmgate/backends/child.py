@@ -1,6 +1,7 @@
 """Child processes that end with us, even when we are killed."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -79,6 +80,11 @@ def _kill_descendants(pid: int, *, when_input_closes: bool = False) -> None:
                 process.kill()
 
 
+def split_command(line: str) -> list[str]:
+    """A command line's words. On Windows a backslash belongs to a path, and escapes nothing."""
+    return shlex.split(line.replace("\\", "\\\\") if os.name == "nt" else line)
+
+
 class ChildProcess:
     """A child whose messages go to a temporary file, and are shown only if it fails."""
 
@@ -109,11 +115,6 @@ class ChildProcess:
     def close(self) -> None:
         stop_child(self.process)
         self._log.close()
-
-    last_words, ended = log_tail, crash_error
-
-
-Logged = ChildProcess
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """A program of the user's that speaks JSON Lines on standard input and output, here or behind ssh or adb."""
 
 import os
-import shlex
-import signal
 import subprocess
 import threading
 import time
@@ -16,7 +14,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing
-from slmgate.backends.child import Logged
+from slmgate.backends.child import ChildProcess, end_tree, split_command
+from slmgate.backends.messages import normalize, normalize_tools, text_messages
 from slmgate.backends.served.settings import Seconds, with_declared
 from slmgate.backends.templates import opens_thinking
 from slmgate.errors import BackendError, ConfigError, UsageError
@@ -44,6 +43,8 @@ class _Greeting(Struct, frozen=True):
     context: int | None = None
     file_bytes: int | None = None
     bits_per_weight: float | None = None
+    bos_token_id: int | None = None
+    stop_token_ids: list[int] | None = None
     supports: list[str] = []
 
 
@@ -52,6 +53,7 @@ class _Reply(Struct, frozen=True):
     finish_reason: FinishReason = "stop"
     error: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    logprobs: list[float] | None = None
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
     prompt_tokens: int | None = None
@@ -68,15 +70,15 @@ class Command:
     def __init__(self, settings: CommandSettings, place: Place) -> None:
         self._settings, self._place = settings, place
         try:
-            self._words = shlex.split(settings.source)
+            self._words = split_command(settings.source)
         except ValueError as error:
             raise ConfigError(f"{place / 'source'}: not a command line: {error}.") from None
-        self._child: Logged | None = None
+        self._child: ChildProcess | None = None
         self._greeting: _Greeting | None = None
         self._ids = count(1)
 
     @property
-    def _told(self) -> _Greeting:
+    def greeting(self) -> _Greeting:
         if self._greeting is None:
             self._running()
             self.close()
@@ -85,17 +87,17 @@ class Command:
 
     def identity(self) -> Identity:
         """Without a runtime's version, nothing would show that a runner on another machine has changed."""
-        told = self._told
+        greeting = self.greeting
         files = (self._place.path(word.rpartition("=")[2]) for word in self._words)
         command = [file_sha256(f) if os.path.isfile(f) else word for f, word in zip(files, self._words, strict=True)]  # noqa: PTH113
         identity = Identity(
             backend="command",
-            pinned="verified" if told.weights_sha256 and told.runtime else "unpinned",
-            weights_sha256=told.weights_sha256,
-            runtime=told.runtime,
-            settings=told.settings | {"context": told.context, "command_sha256": digest(command)},
-            chat_template=told.chat_template,
-            quantization={"bits_per_weight": told.bits_per_weight} if told.bits_per_weight else None,
+            pinned="verified" if greeting.weights_sha256 and greeting.runtime else "unpinned",
+            weights_sha256=greeting.weights_sha256,
+            runtime=greeting.runtime,
+            settings=greeting.settings | {"context": greeting.context, "command_sha256": digest(command)},
+            chat_template=greeting.chat_template,
+            quantization={"bits_per_weight": greeting.bits_per_weight} if greeting.bits_per_weight else None,
         )
         return with_declared(identity, self._settings.weights, self._place)
 
@@ -108,10 +110,12 @@ class Command:
 
     def render(self, request: Request) -> RenderedPrompt:
         reply = self._ask(replace(request, decoding=replace(request.decoding, max_tokens=1)))
-        return RenderedPrompt(reply.prompt, reply.prompt_token_ids, reply.prompt_tokens)
+        bos = _doubled_start(reply) if self.greeting.bos_token_id is None else self.greeting.bos_token_id
+        tokens = reply.prompt_token_ids
+        return RenderedPrompt(reply.prompt, tokens, reply.prompt_tokens, bos, self.greeting.stop_token_ids)
 
     def context_size(self) -> int | None:
-        return self._told.context
+        return self.greeting.context
 
     def load(self) -> float:
         self.close()
@@ -123,10 +127,10 @@ class Command:
         """The child may be only the way to another machine, so its memory says nothing."""
 
     def file_bytes(self) -> int | None:
-        return self._told.file_bytes
+        return self.greeting.file_bytes
 
     def time(self, request: Request, *, cold: bool) -> Timing | None:
-        if cold and "cold" not in self._told.supports:
+        if cold and "cold" not in self.greeting.supports:
             return None
         reply = self._ask(request, cold)
         if reply.first_token_seconds is None or reply.last_token_seconds is None:
@@ -140,6 +144,8 @@ class Command:
             self._child = None
 
     def _refuse_unsupported(self, request: Request) -> None:
+        if "images" not in self.greeting.supports:
+            text_messages(request, "this runner")
         needs = {
             "tools": request.tools,
             "schema": request.schema is not None,
@@ -147,14 +153,14 @@ class Command:
             "stop": request.decoding.stop,
             "sampling": request.decoding.temperature,
         }
-        for feature in (name for name, needed in needs.items() if needed and name not in self._told.supports):
+        for feature in (name for name, needed in needs.items() if needed and name not in self.greeting.supports):
             raise UsageError(f"{self._place}: {request.task} needs {feature!r}, which the runner does not support.")
 
-    def _running(self) -> Logged:
+    def _running(self) -> ChildProcess:
         if self._child is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             try:
-                self._child = Logged(self._words[0], self._words, cwd=self._place.folder, **pipes)
+                self._child = ChildProcess(self._words[0], self._words, cwd=self._place.folder, **pipes)
             except (OSError, IndexError) as error:
                 raise ConfigError(f"{self._place / 'source'}: the command cannot be started: {error}.") from None
             greeting = self._exchange(self._child, b"", _Greeting, lambda line: "slmgate" in line)
@@ -168,13 +174,14 @@ class Command:
         number = next(self._ids)
         body = {
             "id": number,
-            "messages": request.messages,
+            "messages": normalize(request.messages),
             **msgspec.structs.asdict(request.decoding),
             "seed": request.seed,
-            "tools": request.tools,
+            "tools": normalize_tools(request.tools),
             "schema": request.schema,
             "grammar": request.grammar,
             "cold": cold,
+            "logprobs": request.logprobs,
         }
 
         def answers(line: dict[str, Any]) -> bool:
@@ -182,12 +189,12 @@ class Command:
 
         return self._exchange(self._running(), msgspec.json.encode(body) + b"\n", _Reply, answers)
 
-    def _exchange(self, child: Logged, sent: bytes, kind: type[T], wanted: Callable[[dict[str, Any]], bool]) -> T:
+    def _exchange(self, child: ChildProcess, sent: bytes, kind: type[T], wanted: Callable[[dict[str, Any]], bool]) -> T:
         """Other lines are passed over, since login banners and runtimes' logs come the same way."""
         stdin, stdout, timeout = child.process.stdin, child.process.stdout, self._settings.timeout
         assert stdin and stdout
         deadline = time.monotonic() + timeout
-        alarm = threading.Timer(timeout, os.killpg, (child.process.pid, signal.SIGKILL))
+        alarm = threading.Timer(timeout, end_tree, (child.process,))
         alarm.daemon = True  # Ctrl-C can come before `cancel`, and the exit must not wait for the alarm.
         try:
             alarm.start()
@@ -200,13 +207,19 @@ class Command:
                 if (line := _as_object(text)) and wanted(line):
                     return _converted(line, kind, child)
             if time.monotonic() >= deadline:
-                raise BackendError(f"{child.name} gave no reply in {timeout:g} s (see `timeout`).{child.last_words()}")
-            raise child.ended()
+                raise BackendError(f"{child.name} gave no reply in {timeout:g} s (see `timeout`).{child.log_tail()}")
+            raise child.crash_error()
         except BaseException:
             self.close()
             raise
         finally:
             alarm.cancel()
+
+
+def _doubled_start(reply: _Reply) -> int | None:
+    """The BOS of a runner that does not name it: no chat template starts with any other token twice."""
+    first, second, *_ = [*(reply.prompt_token_ids or ()), None, None]
+    return first if first == second and (reply.prompt or "<").startswith(("<", "[")) else None
 
 
 def _as_object(text: bytes) -> dict[str, Any] | None:
@@ -215,7 +228,7 @@ def _as_object(text: bytes) -> dict[str, Any] | None:
     return None
 
 
-def _converted(line: dict[str, Any], kind: type[T], child: Logged) -> T:
+def _converted(line: dict[str, Any], kind: type[T], child: ChildProcess) -> T:
     try:
         return msgspec.convert(line, kind)
     except msgspec.ValidationError as error:
@@ -223,8 +236,8 @@ def _converted(line: dict[str, Any], kind: type[T], child: Logged) -> T:
 
 
 def _generation(reply: _Reply, seconds: float) -> Generation:
-    if reply.finish_reason == "context_overflow":
-        return Generation("", "context_overflow", reply.prompt_tokens, error=reply.error)
+    if reply.finish_reason in ("context_overflow", "content_filter", "malformed_output"):
+        return Generation("", reply.finish_reason, reply.prompt_tokens, error=reply.error)
     if reply.error or reply.finish_reason == "error" or (reply.text is None and not reply.tool_calls):
         return Generation.failure(reply.error or "the runner's reply has no text")
     return Generation(
@@ -234,5 +247,6 @@ def _generation(reply: _Reply, seconds: float) -> Generation:
         completion_tokens=reply.completion_tokens,
         seconds=round(seconds, 4),
         tool_calls=reply.tool_calls,
+        logprobs=reply.logprobs,
         thinking=opens_thinking(reply.prompt or ""),
     )

@@ -2,13 +2,12 @@
 
 import os
 import re
-import shlex
 from contextlib import ExitStack
 from pathlib import Path
 from typing import ClassVar
 
 from slmgate.backends.base import BackendSettings, Traits
-from slmgate.backends.child import Logged
+from slmgate.backends.child import ChildProcess, split_command
 from slmgate.backends.served.launch import HOST, Launched, LaunchSettings
 from slmgate.errors import ConfigError
 
@@ -26,12 +25,12 @@ class LlamaServer(Launched):
     only_kind = "llama-server"
     settings: LlamaServerSettings
 
-    def start(self, program: Path, weights: Path, port: int, cleanup: ExitStack) -> Logged:
+    def start(self, program: Path, weights: Path, port: int, cleanup: ExitStack) -> ChildProcess:
         written, context = self.settings.flags, self.settings.context
-        flags = shlex.split(written) if isinstance(written, str) else list(written)
+        flags = split_command(written) if isinstance(written, str) else list(written)
         if taken := next((flag for flag in flags if _OURS.fullmatch(flag.partition("=")[0].replace("_", "-"))), None):
             raise ConfigError(f"{self.place / 'flags'}: leave out {taken.partition('=')[0]}, which slmgate sets.")
         flags = ["--ctx-size", str(context), *flags] if context else flags
         command = [str(program), *flags, "--model", str(weights), "--host", HOST, "--port", str(port), "--offline"]
         environment = {name: value for name, value in os.environ.items() if not _OUR_VARIABLES.fullmatch(name)}
-        return Logged(self.only_kind, command, cwd=self.place.folder, env=environment)
+        return ChildProcess(self.only_kind, command, cwd=self.place.folder, env=environment)

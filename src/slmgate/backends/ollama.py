@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from slmgate.backends.base import BackendSettings, Traits
-from slmgate.backends.child import Logged
+from slmgate.backends.child import ChildProcess
 from slmgate.backends.served.launch import HOST, Launched, LaunchSettings
 from slmgate.files.digests import file_sha256
 from slmgate.files.text import read_text
@@ -32,7 +32,7 @@ class Ollama(Launched):
     only_kind = "ollama"
     settings: OllamaSettings
 
-    def start(self, program: Path, weights: Path, port: int, cleanup: ExitStack) -> Logged:
+    def start(self, program: Path, weights: Path, port: int, cleanup: ExitStack) -> ChildProcess:
         home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="slmgate-ollama-"))
         ours = {
             "HOME": home,
@@ -41,7 +41,7 @@ class Ollama(Launched):
             "OLLAMA_NO_CLOUD": "1",
             "OLLAMA_KEEP_ALIVE": "-1",
         }
-        return Logged(self.only_kind, [program, "serve"], env=os.environ | ours)
+        return ChildProcess(self.only_kind, [program, "serve"], env=os.environ | ours)
 
     def prepare(self, client: Client, endpoint: Endpoint, weights: Path) -> None:
         blob = f"sha256:{file_sha256(weights)}"

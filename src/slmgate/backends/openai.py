@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible server. llama-server, Ollama and vLLM are recognised, and pinned from what they tell."""
+"""Any OpenAI-compatible server. llama-server, Ollama and vLLM are recognised, and pinned from what they report."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from msgspec.structs import replace
 
 from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing, Traits
+from slmgate.backends.served.parameters import overridden
 from slmgate.backends.served.settings import ServedSettings, is_url, with_declared
 from slmgate.errors import ConfigError
 from slmgate.records import Identity, Request, digest
@@ -87,6 +88,7 @@ class OpenAI:
             # Nothing is reused of weights that are not verified, and a run on them may resume at another pace.
             "concurrency": identity.pinned == "verified" and settings.concurrency,
             "extra_body_sha256": settings.extra_body and digest(settings.extra_body),
+            "overrides": overridden(settings.extra_body),
         }
         all_settings = identity.settings | {key: value for key, value in ours.items() if value}
         identity = replace(identity, settings=all_settings, template_args=settings.template_args)

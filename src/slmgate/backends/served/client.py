@@ -1,13 +1,16 @@
 """One HTTP exchange at a time, with every way that it can go wrong turned into a `Failure`."""
 
 import asyncio
+import os
 import signal
+import ssl
 import threading
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import aiohttp
@@ -15,14 +18,14 @@ import msgspec
 from yarl import URL
 
 from slmgate.backends.served.endpoint import DEFAULT_KEY_VARIABLE, Endpoint
-from slmgate.errors import BackendError
+from slmgate.errors import BackendError, UsageError
 from slmgate.limits import MAX_OUTPUT_BYTES
 
 T = TypeVar("T")
 
 _CONNECT_SECONDS = 15
 _PROBE_SECONDS = 5
-_EXCERPT_CHARACTERS = 300
+_EXCERPT_CHARACTERS = 500
 
 
 class Failure(BackendError):
@@ -40,18 +43,24 @@ class Failure(BackendError):
     def may_pass(self) -> bool:
         return self.status is None or self.status in (200, 408, 429) or self.status >= 500
 
+    @property
+    def is_bare_rate_limit(self) -> bool:
+        """A 429 that does not say how long to wait. OpenAI's 429 for an empty account does not pass with time."""
+        return self.status == 429 and self.retry_after <= 0 and "insufficient_quota" not in str(self)
+
 
 class Client:
     """Its event loop runs only inside `run`, so no request is sent while the caller stores an answer."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
+        self._tls = _trusted_certificates()
         self._loop = asyncio.new_event_loop()
         self._session = self.run(self._open_session())
 
     async def _open_session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=self.timeout, sock_connect=_CONNECT_SECONDS),
         )
@@ -109,6 +118,10 @@ class Client:
                 if response.status >= 300:
                     raise _rejection(endpoint, response, await _read(endpoint, response))
                 yield response
+        except aiohttp.ClientConnectorCertificateError as error:
+            advice = "If a private authority signed it, name that authority's file in REQUESTS_CA_BUNDLE"
+            cause = getattr(error.certificate_error, "verify_message", "it is not valid")
+            raise Failure(f"the certificate of {endpoint} is not trusted: {cause}. {advice}", refused=True) from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = getattr(error, "os_error", "timed out")
             cause = "connection refused" if isinstance(cause, ConnectionRefusedError) else cause
@@ -118,6 +131,18 @@ class Client:
         except (aiohttp.ClientError, OSError) as error:
             # The error's own text may quote the URL or the headers.
             raise Failure(f"{endpoint} broke off its reply ({type(error).__name__})") from None
+
+
+def _trusted_certificates() -> ssl.SSLContext | None:
+    """The authorities that the user has named for other Python tools. Python itself reads SSL_CERT_FILE."""
+    variable = next((name for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE") if os.environ.get(name)), None)
+    if variable is None:
+        return None
+    path = Path(os.environ[variable]).expanduser()
+    try:
+        return ssl.create_default_context(capath=path) if path.is_dir() else ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise UsageError(f"{variable} names {path}, which cannot be read as certificates: {error}") from None
 
 
 @contextmanager

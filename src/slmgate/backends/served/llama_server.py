@@ -67,10 +67,10 @@ class LlamaCppServer(Server):
 
     async def look(self) -> Identity:
         props = self._props = await self.call("props", Props)
-        self._check_name(props)
+        self._check_name()
         self.context, self.slots = props.default_generation_settings.n_ctx, props.total_slots
         meta = next((model.meta for model in self.listed if model.meta), {})
-        told = Identity(
+        reported = Identity(
             backend=self.kind,
             pinned="unpinned",
             runtime={"llama-server": props.build_info},
@@ -78,16 +78,22 @@ class LlamaCppServer(Server):
             chat_template=props.chat_template,
             quantization=_quantization(meta.get("size"), meta.get("n_params")),
         )
-        return await self._verified(told, props.model_path) or told
+        return await self._verified(reported, props.model_path) or reported
 
-    def _check_name(self, props: Props) -> None:
+    def _check_name(self) -> None:
         """The server answers to any name."""
-        file = Path(props.model_path)
-        served = [name for model in self.listed for name in (model.id, *model.aliases)]
-        if served and self.name not in (None, *served, file.name, file.stem):
-            raise self.not_served(served)
+        if self.listed and self.name not in (None, *self._own_names()):
+            raise self.not_served([name for model in self.listed for name in (model.id, *model.aliases)])
 
-    async def _verified(self, told: Identity, model_path: str) -> Identity | None:
+    def names_of_model(self) -> list[str]:
+        own = self._own_names()
+        return own if self.name in own else super().names_of_model()
+
+    def _own_names(self) -> list[str]:
+        file = Path(self._props.model_path)
+        return [*(name for model in self.listed for name in (model.id, *model.aliases)), file.name, file.stem]
+
+    async def _verified(self, reported: Identity, model_path: str) -> Identity | None:
         from slmgate.backends.served.local import find_local
 
         local = find_local(self.endpoint, "llama-server", "LLAMA_ARG_")
@@ -100,16 +106,18 @@ class LlamaCppServer(Server):
             return None
         self.file_bytes = sum(file.stat().st_size for file in files)
         return replace(
-            told,
+            reported,
             pinned="verified",
             weights_sha256=weights_sha256(weights),
             adapter_sha256=digest([(file_sha256(path), scale) for path, scale in adapters]) if adapters else None,
-            settings=told.settings | {"flags": local.flags.words},
+            settings=reported.settings | {"flags": local.flags.words},
             quantization=read_gguf(weights).quantization,
         )
 
-    def body(self, request: Request) -> dict[str, Any]:
-        return super().body(request) | ({"grammar": request.grammar} if request.grammar else {})
+    def arrange(self, request: Request, parameters: dict[str, Any]) -> dict[str, Any]:
+        # Without `top_logprobs` it sends 20 other tokens with each one.
+        optional = {"grammar": request.grammar, "top_logprobs": int("logprobs" in parameters)}
+        return super().arrange(request, parameters) | {key: value for key, value in optional.items() if value}
 
     def cold_body(self, request: Request) -> dict[str, Any]:
         return self.body(request) | {"cache_prompt": False}

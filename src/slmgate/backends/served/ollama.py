@@ -12,9 +12,10 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from slmgate.backends.base import RenderedPrompt
+from slmgate.backends.messages import normalize, normalize_tools, text_of_part, unreadable_part
 from slmgate.backends.served.client import Failure, decode
 from slmgate.backends.served.endpoint import below
-from slmgate.backends.served.replies import Piece, Tokens, Turn, Usage
+from slmgate.backends.served.replies import Piece, TokenLogprob, Tokens, Turn, Usage
 from slmgate.backends.served.server import Server
 from slmgate.errors import UsageError
 from slmgate.records import Identity, Message, Request, digest
@@ -66,17 +67,18 @@ class _Reply(Struct):
     done_reason: str | None = None
     prompt_eval_count: Tokens | None = None
     eval_count: Tokens | None = None
+    logprobs: list[TokenLogprob] | None = None
     rendered: _Rendered | None = field(default=None, name="_debug_info")
 
     @property
     def piece(self) -> Piece:
         usage = Usage(self.prompt_eval_count, self.eval_count) if self.done else None
-        return Piece(self.message, (self.done_reason or "stop") if self.done else None, usage)
+        return Piece(self.message, (self.done_reason or "stop") if self.done else None, usage, None, self.logprobs)
 
 
 class OllamaServer(Server):
     kind: ClassVar[str] = "ollama"
-    neutral: ClassVar[dict[str, Any]] = {}
+    neutral: ClassVar[dict[str, Any]] = {"top_k": 0, "min_p": 0.0, "typical_p": 1.0, "repeat_penalty": 1.0}
 
     async def look(self) -> Identity:
         self._tag = await self._find_tag()
@@ -125,29 +127,32 @@ class OllamaServer(Server):
         if asking and "tools" not in self._shown.capabilities:
             raise UsageError(f"Example {asking.example!r} has tools, and Ollama's template for the model has none.")
 
-    def body(self, request: Request) -> dict[str, Any]:
-        decoding, extra = request.decoding, self.settings.extra_body
-        options = {
-            **extra.get("options", {}),
-            "num_ctx": self.context,
-            "num_predict": decoding.max_tokens,
-            "temperature": decoding.temperature,
-            "top_p": decoding.top_p,
-            "top_k": decoding.top_k,
-            "min_p": decoding.min_p,
-            "typical_p": 1.0,
-            "repeat_penalty": 1.0,
-            "frequency_penalty": 0,
-            "presence_penalty": 0,
-            "seed": request.seed,
-            # The model's own stop strings end its turn, and these would replace them.
-            "stop": [*self._stops, *decoding.stop],
+    @property
+    def user_parameters(self) -> dict[str, Any]:
+        return dict(self.settings.extra_body.get("options") or {})
+
+    def arrange(self, request: Request, parameters: dict[str, Any]) -> dict[str, Any]:
+        parameters.pop("strict", None)  # It always holds to a schema.
+        optional = {
+            "tools": normalize_tools(request.tools),
+            "format": request.schema,
+            "think": self.settings.template_args.get("enable_thinking"),
+            "logprobs": parameters.pop("logprobs", None),
         }
-        messages = [_native(message) for message in request.messages]
-        think = self.settings.template_args.get("enable_thinking")
-        optional = {"tools": request.tools, "format": request.schema, "think": think}
-        fixed = {"model": self.name, "messages": messages, "options": options, "truncate": False, "shift": False}
-        return extra | fixed | {"stream": False} | {key: value for key, value in optional.items() if value is not None}
+        options = {
+            "num_ctx": self.context,
+            "num_predict": parameters.pop("max_tokens"),
+            # The model's own stop strings end its turn, and these would replace them.
+            "stop": [*self._stops, *parameters.pop("stop", ())],
+        }
+        return {
+            "model": self.name,
+            "messages": [_native(message, request) for message in normalize(request.messages)],
+            "options": parameters | options,
+            "truncate": False,
+            "shift": False,
+            **{key: value for key, value in optional.items() if value is not None},
+        }
 
     async def complete(self, body: dict[str, Any]) -> Piece:
         reply = await self.call("api/chat", _Reply, body)
@@ -184,18 +189,20 @@ def _quantization(shown: _Shown) -> dict[str, Any]:
     return {"name": shown.details.get("quantization_level"), "tensor_types": types, "bits_per_weight": bits}
 
 
-def _native(message: Message) -> Message:
-    """Ollama takes content as text alone, and a call's arguments as an object."""
-    native = dict(message)
-    if isinstance(parts := message.get("content"), list):
-        native["content"] = "".join(part.get("text", "") for part in parts)
-    if calls := message.get("tool_calls"):
-        functions = [call.get("function", call) for call in calls]
-        native["tool_calls"] = [{"function": f | {"arguments": _as_object(f.get("arguments"))}} for f in functions]
-    return native
+def _native(message: Message, request: Request) -> Message:
+    """Ollama takes images beside the text, as base64, and a tool's name under a key of its own."""
+    if message.get("role") == "tool" and "name" in message:
+        message = message | {"tool_name": message["name"]}
+    if isinstance(parts := message["content"], str):
+        return message
+    texts = [text for part in parts if (text := text_of_part(part)) is not None]
+    images = [_base64_image(part, request) for part in parts if text_of_part(part) is None]
+    return message | {"content": "\n".join(texts), "images": images}
 
 
-def _as_object(arguments: object) -> object:
-    with suppress(TypeError, ValueError):
-        return json.loads(arguments)  # type: ignore[arg-type]
-    return arguments
+def _base64_image(part: object, request: Request) -> str:
+    image = part.get("image_url") if isinstance(part, dict) else None
+    url = image.get("url") if isinstance(image, dict) else image
+    if found := re.fullmatch(r"data:image/[^,]*;base64,(.*)", str(url), re.DOTALL):
+        return found[1]
+    raise unreadable_part(request, part, "Ollama (it takes only images in data URLs)")

@@ -22,6 +22,7 @@ _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 20
 _SECONDS_A_LOST_REPLICA_RESTS = 10
 _FEWEST_FAILURES_TO_STOP = 8
+_RATE_LIMIT_SECONDS = 65  # Providers count requests and tokens by the minute.
 # A server that still replies may fail on one stretch of examples and answer the rest.
 _PATIENCE_WITH_REPLIES = 10
 
@@ -34,6 +35,7 @@ class Pool:
         self._busy = Counter[Server]()
         self._resting_until = dict.fromkeys(servers, 0.0)
         self._successes = 0
+        self._answering_model: str | None = None
 
     def call(self, job: Callable[[Server], Awaitable[T]]) -> T:
         return self.client.run(self._persist(job))
@@ -88,10 +90,16 @@ class Pool:
         except Failure as failure:
             return failure
         self._successes += 1
+        self._answering_model = self._answering_model or generation.model
+        if generation.model not in (None, self._answering_model):
+            raise BackendError(
+                f"{self.servers[0].endpoint} answered as {self._answering_model!r} and then as {generation.model!r}. "
+                "One run must come from one model. Run again when the server is stable."
+            )
         return generation
 
     async def _persist(self, job: Callable[[Server], Awaitable[T]]) -> T:
-        failures, successes, server = 0, self._successes, None
+        failures, successes, server, waited = 0, self._successes, None, 0.0
         while True:
             server = self._choose(avoiding=server)
             try:
@@ -100,10 +108,14 @@ class Pool:
                 # Being told to wait while others get through is a queue, not a fault.
                 failures += not (failure.status == 429 and self._successes > successes)
                 successes = self._successes
-                if failures > self._retries or not failure.may_pass or failure.retry_after > self.client.timeout:
+                waits_out_limit = self._retries and failure.is_bare_rate_limit and waited < _RATE_LIMIT_SECONDS
+                tries_again = failures <= self._retries or waits_out_limit
+                if not (tries_again and failure.may_pass) or failure.retry_after > self.client.timeout:
                     raise
                 pause = min(_FIRST_PAUSE_SECONDS * 2 ** max(failures - 1, 0), _LONGEST_PAUSE_SECONDS)
-                await asyncio.sleep(max(pause * random.uniform(0.75, 1.25), failure.retry_after))
+                pause = max(pause * random.uniform(0.75, 1.25), failure.retry_after)
+                waited += pause
+                await asyncio.sleep(pause)
 
     async def _attempt(self, job: Callable[[Server], Awaitable[T]], server: Server) -> T:
         self._busy[server] += 1

@@ -10,13 +10,22 @@ from msgspec import Meta, Struct
 from slmgate.backends.base import Timing
 from slmgate.backends.served.client import Failure
 from slmgate.backends.served.endpoint import Endpoint
-from slmgate.records import Generation
+from slmgate.records import FinishReason, Generation
 
 Tokens = Annotated[int, Meta(ge=0, le=2**31)]
 
 _OVERFLOW = re.compile(
     r"exceed_context_size|context_length_exceeded|maximum context length|exceeds? (the )?(available )?context"
     r"|prompt is too long|longer than the (maximum model|model's context) length|context the overflows",
+    re.IGNORECASE,
+)
+_FILTERED = re.compile(r"""code["']: ?["']content_filter|ResponsibleAIPolicyViolation""")
+_OUT_OF_TOKENS = re.compile(r"model output limit was reached")
+# llama-server, Ollama and Groq answer with an error when they cannot parse what the model wrote.
+_UNPARSED_OUTPUT = re.compile(r"Failed to parse input at pos|output that does not match the expected")
+_UNPARSED_CALL = re.compile(
+    r"error parsing tool call|tool call parsing failed|failed to parse (tool call|XML|JSON)|XML syntax error"
+    r"|expected element type|tool_use_failed",
     re.IGNORECASE,
 )
 
@@ -63,15 +72,25 @@ class Usage(Struct):
     prompt_tokens_details: CacheUse | None = None
 
 
+class TokenLogprob(Struct):
+    logprob: float | None = None
+
+
+class Logprobs(Struct):
+    content: list[TokenLogprob] | None = None
+
+
 class Choice(Struct):
     message: Turn | None = None
     delta: Turn | None = None
     finish_reason: str | None = None
+    logprobs: Logprobs | None = None
 
 
 class Completion(Struct):
     choices: list[Choice]
     usage: Usage | None = None
+    model: str | None = None
 
 
 class Listed(Struct):
@@ -96,31 +115,59 @@ class Piece(Struct):
     turn: Turn | None
     finish_reason: str | None
     usage: Usage | None
+    model: str | None = None
+    logprobs: list[TokenLogprob] | None = None
 
 
 def is_overflow(failure: Failure) -> bool:
     return failure.status in (400, 413, 422) and bool(_OVERFLOW.search(str(failure)))
 
 
+def ending_of(failure: Failure, *, has_tools: bool) -> FinishReason | None:
+    """How the answer ended, if an error reply describes the prompt or the model's output and not the server."""
+    message = str(failure)
+    if failure.status == 400 and _FILTERED.search(message):
+        return "content_filter"
+    if failure.status in (400, 500) and (
+        _UNPARSED_OUTPUT.search(message) or (has_tools and _UNPARSED_CALL.search(message))
+    ):
+        return "malformed_output"
+    if failure.status == 400 and _OUT_OF_TOKENS.search(message):
+        return "length"
+    return "context_overflow" if is_overflow(failure) else None
+
+
 def as_generation(reply: Piece, seconds: float, endpoint: Endpoint) -> Generation:
     turn, usage = reply.turn or Turn(), reply.usage or Usage()
-    text = turn.text
+    text, ending = turn.text, _finish_reason(reply.finish_reason or "")
     if reply.finish_reason in ("abort", "error"):
         raise Failure(f"{endpoint} ended its answer with {reply.finish_reason!r}", 200)
-    if text is None and not turn.tool_calls:
+    if text is None and not turn.tool_calls and ending == "stop":
         raise Failure(f"{endpoint} sent a reply with {'null content' if reply.turn else 'no choices'}", 200)
+    logprobs = [token.logprob for token in reply.logprobs or () if token.logprob is not None]
     calls = None
     if turn.tool_calls:
         written = msgspec.json.encode([call.function for call in turn.tool_calls]).decode()
         calls = msgspec.json.decode(endpoint.redact(written, answer=True))
     return Generation(
         text=endpoint.redact(text or "", answer=True),
-        finish_reason="length" if reply.finish_reason == "length" else "stop",
+        finish_reason=ending,
         prompt_tokens=usage.prompt_tokens,
         completion_tokens=usage.completion_tokens,
         seconds=round(seconds, 4),
         tool_calls=calls,
+        logprobs=logprobs if logprobs and len(logprobs) == len(reply.logprobs or ()) else None,
+        model=endpoint.redact(reply.model, answer=True) if reply.model else None,
     )
+
+
+def _finish_reason(reported: str) -> FinishReason:
+    """Gemini writes a detail after the reason."""
+    if "MALFORMED_FUNCTION_CALL" in reported.upper():
+        return "malformed_output"
+    if reported.startswith("content_filter"):
+        return "content_filter"
+    return "length" if reported == "length" else "stop"
 
 
 def as_timing(events: Sequence[tuple[float, Piece]]) -> Timing | None:

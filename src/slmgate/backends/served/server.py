@@ -1,6 +1,7 @@
 """A server known only to speak OpenAI's chat protocol. The kinds that tell more extend it."""
 
 import asyncio
+import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,13 +10,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from msgspec.structs import replace
 
 from slmgate.backends.base import RenderedPrompt, Timing
-from slmgate.backends.messages import prefixed
+from slmgate.backends.messages import normalize, normalize_tools, prefixed, with_json_arguments
 from slmgate.backends.served.client import Client, Failure, decode
 from slmgate.backends.served.endpoint import Endpoint, below
-from slmgate.backends.served.replies import Choice, Completion, Listed, Piece, as_generation, as_timing, is_overflow
+from slmgate.backends.served.names import allowed_tool_names, is_same_model, with_tool_names
+from slmgate.backends.served.parameters import RECORDED, Accepted, merged
+from slmgate.backends.served.replies import Choice, Completion, Listed, Piece, as_generation, as_timing, ending_of
 from slmgate.backends.served.settings import ServedSettings
 from slmgate.errors import BackendError, UsageError
-from slmgate.records import Generation, Identity, Request
+from slmgate.records import FinishReason, Generation, Identity, Request
 from slmgate.settings import suggest
 
 if TYPE_CHECKING:
@@ -42,7 +45,8 @@ class Server:
         self.identity = Identity(backend=self.kind, pinned="unpinned")
         self.doubted = False
         self._chat_url = below(endpoint.api, "chat/completions")
-        self._unknown_keys: set[str] = set()
+        self._accepted = Accepted(self.neutral, self.user_parameters)
+        self._restricts_tool_names = False
         self._confirming = asyncio.Lock()
 
     async def look(self) -> Identity:
@@ -81,51 +85,82 @@ class Server:
         await self._confirm()
         started = time.perf_counter()
         try:
-            reply = await self._send(self.complete, self.body(request))
+            reply, sent, tool_names = await self._send(self.complete, self.body, request)
         except Failure as failure:
-            if is_overflow(failure):
-                return Generation("", "context_overflow", error=str(failure).removeprefix(f"{self.endpoint} "))
+            if ending := self._ending(failure, request):
+                return Generation("", ending, error=str(failure).removeprefix(f"{self.endpoint} "))
             raise
-        return as_generation(reply, time.perf_counter() - started, self.endpoint)
+        answer = as_generation(reply, time.perf_counter() - started, self.endpoint)
+        self._check_model(answer.model)
+        if self.identity.pinned == "verified":
+            answer = replace(answer, model=None)  # The weights' hash says more, and the name may be a path.
+        if answer.tool_calls and tool_names:
+            own_names = {new: old for old, new in tool_names.items()}
+            answer = replace(answer, tool_calls=[with_tool_names(call, own_names) for call in answer.tool_calls])
+        left_out = self.parameters(request).keys() - merged(sent, self.user_parameters).keys()
+        if "stop" in left_out and "stop" not in self.user_parameters:
+            answer = _stopped(answer, request.decoding.stop)
+        return replace(answer, dropped=tuple(key for key in RECORDED if key in left_out))
 
     async def time(self, request: Request, cold: bool) -> Timing | None:
         try:
-            return as_timing(await self._send(self.stream, self.cold_body(request) if cold else self.body(request)))
+            events, _, _ = await self._send(self.stream, self.cold_body if cold else self.body, request)
         except Failure as failure:
-            if is_overflow(failure):
+            if self._ending(failure, request):
                 return None
             raise
+        return as_timing(events)
 
     async def render(self, request: Request) -> RenderedPrompt:
         """Such a server tells only how long a prompt was, and only by answering it."""
         answer = await self.answer(replace(request, decoding=replace(request.decoding, max_tokens=1)))
         return RenderedPrompt(None, None, answer.prompt_tokens)
 
-    def body(self, request: Request) -> dict[str, Any]:
+    def parameters(self, request: Request) -> dict[str, Any]:
+        """Every setting that we want to send. `body` puts those that the server accepts in their places."""
         decoding = request.decoding
-        body = {
+        optional = {
+            "top_k": decoding.top_k,
+            "min_p": decoding.min_p,
+            "stop": decoding.stop,
+            "strict": request.schema is not None,
+            "logprobs": request.logprobs,
+        }
+        return {
             **self.neutral,
-            **self.settings.extra_body,
-            "messages": request.messages,
             "max_tokens": decoding.max_tokens,
             "temperature": decoding.temperature,
             "top_p": decoding.top_p,
             "frequency_penalty": 0,
             "presence_penalty": 0,
             "seed": request.seed,
-            "stream": False,
+            **{key: value for key, value in optional.items() if value},
         }
-        schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
+
+    @property
+    def user_parameters(self) -> dict[str, Any]:
+        """The part of `extra_body` that stands beside our `parameters`."""
+        return self.settings.extra_body
+
+    def body(self, request: Request) -> dict[str, Any]:
+        """What is posted. `extra_body` has the last word on all but the conversation and the form of the reply."""
+        ours = self.arrange(request, self._accepted.adapt(self.parameters(request)))
+        return merged(ours, self.settings.extra_body) | {"messages": ours["messages"], "stream": False}
+
+    def arrange(self, request: Request, parameters: dict[str, Any]) -> dict[str, Any]:
+        """The request in the server's own layout."""
+        names = self._tool_names(request) if self._restricts_tool_names else {}
+        schema: dict[str, Any] = {"name": "answer", "schema": request.schema}
+        if parameters.pop("strict", False):
+            schema["strict"] = True
         optional = {
             "model": self.name,
-            "top_k": decoding.top_k,
-            "min_p": decoding.min_p,
-            "stop": decoding.stop,
-            "tools": request.tools,
-            "response_format": request.schema is not None and schema,
+            "tools": [with_tool_names(tool, names) for tool in normalize_tools(request.tools) or ()],
+            "response_format": request.schema is not None and {"type": "json_schema", "json_schema": schema},
             "chat_template_kwargs": self.settings.template_args,
         }
-        return body | {key: value for key, value in optional.items() if value}
+        messages = [with_tool_names(with_json_arguments(message), names) for message in normalize(request.messages)]
+        return parameters | {"messages": messages} | {key: value for key, value in optional.items() if value}
 
     def cold_body(self, request: Request) -> dict[str, Any]:
         """A few random characters at the start leave no cached prefix to find."""
@@ -152,21 +187,60 @@ class Server:
     def changed(self) -> BackendError:
         return BackendError(f"{self.endpoint} changed its model or settings during the run. Run again.")
 
-    async def _send(self, send: Callable[[dict[str, Any]], Awaitable[T]], body: dict[str, Any]) -> T:
-        """A strict server rejects the settings that it lacks. Those that are only being switched off can go."""
-        body = {
-            key: value for key, value in body.items() if key not in self._unknown_keys or value != self.neutral[key]
-        }
-        try:
-            return await send(body)
-        except Failure as failure:
-            named = {key for key, off in self.neutral.items() if key in str(failure) and body.get(key) == off}
-            if failure.status not in (400, 422) or not named:
-                raise
-        self._unknown_keys |= named
-        return await self._send(send, body)
+    def names_of_model(self) -> list[str]:
+        """The names under which the model that was asked for may answer."""
+        name = self.settings.extra_body.get("model") or self.name
+        return [name, *(alias for model in self.listed if model.id == name for alias in model.aliases)] if name else []
+
+    def _check_model(self, answered: str | None) -> None:
+        """A gateway can fall back to another model, and some servers answer to any name."""
+        expected = [self.settings.answers_as] if self.settings.answers_as else self.names_of_model()
+        if answered and expected and not any(is_same_model(name, answered) for name in expected):
+            raise BackendError(
+                f"{self.endpoint} was asked for {expected[0]!r} and answered as {answered!r}. "
+                "If that is the same model, give the second name as `answers_as` in the model's settings."
+            )
+
+    def _ending(self, failure: Failure, request: Request) -> FinishReason | None:
+        """llama-server uses the same words for a malformed call in the conversation, which is not the model's fault."""
+        calls = [call for message in normalize(request.messages) for call in message.get("tool_calls", ())]
+        sound = all(isinstance(call["function"]["arguments"], dict) for call in calls)
+        return ending_of(failure, has_tools=bool(request.tools) and sound)
+
+    def _tool_names(self, request: Request) -> dict[str, str]:
+        return allowed_tool_names(normalize_tools(request.tools) or [], normalize(request.messages))
+
+    async def _send(
+        self,
+        send: Callable[[dict[str, Any]], Awaitable[T]],
+        body: Callable[[Request], dict[str, Any]],
+        request: Request,
+    ) -> tuple[T, dict[str, Any], dict[str, str]]:
+        """Sends a request, and adapts it for as long as the server names something that can change.
+
+        Returns the reply, the parameters that were sent, and the tools that were renamed.
+        """
+        while True:
+            sent, renames = self._accepted.adapt(self.parameters(request)), self._restricts_tool_names
+            try:
+                return await send(body(request)), sent, self._tool_names(request) if renames else {}
+            except Failure as failure:
+                if failure.status not in (400, 403, 422) or self._ending(failure, request):
+                    raise
+                if self._accepted.learn(str(failure), sent):
+                    continue
+                if renames or "name" not in str(failure).lower() or not self._tool_names(request):
+                    raise
+                self._restricts_tool_names = True
+
+
+def _stopped(answer: Generation, stops: Sequence[str]) -> Generation:
+    """Cuts the answer at a stop string, for a server that does not take any."""
+    found = re.search("|".join(map(re.escape, stops)), answer.text)
+    return replace(answer, text=answer.text[: found.start()], finish_reason="stop", logprobs=None) if found else answer
 
 
 def _piece(completion: Completion) -> Piece:
     choice = completion.choices[0] if completion.choices else Choice()
-    return Piece(choice.message or choice.delta, choice.finish_reason, completion.usage)
+    logprobs = choice.logprobs.content if choice.logprobs else None
+    return Piece(choice.message or choice.delta, choice.finish_reason, completion.usage, completion.model, logprobs)

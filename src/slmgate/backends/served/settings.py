@@ -19,6 +19,7 @@ Seconds = Annotated[float, Meta(gt=0)]
 
 class ServedSettings(BackendSettings, frozen=True, kw_only=True):
     name: str | None = None
+    answers_as: str | None = None
     weights: str | None = None
     concurrency: Positive | None = None
     replicas: tuple[str, ...] = ()

@@ -46,10 +46,10 @@ class VllmServer(Server):
         self.context, self.slots = base.max_model_len, 32
         version = await self.client.probe(self.endpoint, below(self.endpoint.root, "version"), _Version)
         runtime = {"vllm": (version or _Version()).version}
-        told = Identity(backend=self.kind, pinned="unpinned", runtime=runtime, settings={"context": self.context})
-        return self._verified(told, base, model) or told
+        reported = Identity(backend=self.kind, pinned="unpinned", runtime=runtime, settings={"context": self.context})
+        return self._verified(reported, base, model) or reported
 
-    def _verified(self, told: Identity, base: Listed, model: Listed) -> Identity | None:
+    def _verified(self, reported: Identity, base: Listed, model: Listed) -> Identity | None:
         """A Hub id is not verified: the revision behind it may have moved since the server started."""
         from slmgate.backends.served.local import find_local
 
@@ -66,15 +66,21 @@ class VllmServer(Server):
         checkpoint = Checkpoint(*folders)
         own_template = any(word.replace("_", "-").partition("=")[0] == "--chat-template" for word in local.flags.words)
         return replace(
-            told,
+            reported,
             pinned="verified",
-            settings=told.settings | {"flags": local.flags.words},
+            settings=reported.settings | {"flags": local.flags.words},
             chat_template=None if own_template else Checkpoint(folders[0]).chat_template,
             **checkpoint.hashes(),
         )
 
-    def body(self, request: Request) -> dict[str, Any]:
-        return super().body(request) | ({"structured_outputs": {"grammar": request.grammar}} if request.grammar else {})
+    def arrange(self, request: Request, parameters: dict[str, Any]) -> dict[str, Any]:
+        grammar = {"structured_outputs": {"grammar": request.grammar}} if request.grammar else {}
+        return super().arrange(request, parameters) | grammar
+
+    def names_of_model(self) -> list[str]:
+        """With several names for one model, vLLM answers under the first."""
+        roots = {model.root for model in self.listed if model.id == self.name and model.root}
+        return [*super().names_of_model(), *(model.id for model in self.listed if model.root in roots)]
 
     async def refuse_ignored(self, requests: Sequence[Request]) -> None:
         version = tuple(int(part) for part in self.identity.runtime["vllm"].split(".")[:2] if part.isdigit())
