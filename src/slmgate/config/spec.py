@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from slmgate.config.canary import CanarySpec
 from slmgate.config.device import DeviceSpec
+from slmgate.config.episode import EpisodeSpec
 from slmgate.config.policy import Count, Policy
 from slmgate.records import Decoding, Split
 from slmgate.settings import Place
@@ -45,6 +46,7 @@ class TaskSpec(PromptSpec, frozen=True, kw_only=True):
     allow_wrapping: bool = False
     scorers: tuple[str | dict[str, Any], ...] = ()
     repeats: Count = 1
+    episode: EpisodeSpec | None = None
     cluster: str | None = None
     smoke: bool = False
     gate: dict[str, Any] = {}

@@ -13,6 +13,7 @@ from slmgate.config.loading import load_config
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import UsageError
 from slmgate.records import Run
+from slmgate.runs.episodes import scoring_for
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
 from slmgate.runs.running import Watch, run_task
@@ -64,7 +65,7 @@ class Project:
 
     def scoring(self, task: Task) -> Scoring:
         if task not in self._scorings:
-            self._scorings[task] = Scoring(task, self.model)
+            self._scorings[task] = scoring_for(task, self.model)
         return self._scorings[task]
 
     def model(self, reference: str | Path) -> Model:

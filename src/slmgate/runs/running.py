@@ -7,6 +7,7 @@ from functools import partial
 
 from slmgate.progress import track
 from slmgate.records import Dialogue, Example, Generation, Manifest, Outcome, Prompting, Run, Selection, digest
+from slmgate.runs.episodes import EpisodeScoring
 from slmgate.runs.model import Model
 from slmgate.runs.prompts import build_requests
 from slmgate.runs.rounds import one_round, play
@@ -38,7 +39,7 @@ def run_examples(
     model: Model, prompting: Prompting, task: Task, scoring: Scoring, examples: Sequence[Example], quiet: bool = False
 ) -> list[Outcome]:
     """The outcome of each of these examples. `quiet` leaves out the progress."""
-    generations = play(_dialogues(prompting, task, examples), partial(model.generate, quiet=quiet))
+    generations = play(dialogues(model, prompting, task, scoring, examples), partial(model.generate, quiet=quiet))
     return scoring.outcomes(examples, generations)
 
 
@@ -54,7 +55,7 @@ def as_run(
         scorers=scoring.manifest(),
         dropped=tuple(sorted({key for o in outcomes for generation in o.generations for key in generation.dropped})),
     )
-    asked = len(outcomes) * prompting.repeats
+    asked = sum(len(outcome.generations) for outcome in outcomes)
     return Run(
         id=manifest.run_id,
         model=model.name,
@@ -72,8 +73,12 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def _dialogues(prompting: Prompting, task: Task, examples: Sequence[Example]) -> Iterator[Dialogue[list[Generation]]]:
-    """For each example, a dialogue that ends with one generation for each repeat."""
+def dialogues(
+    model: Model, prompting: Prompting, task: Task, scoring: Scoring, examples: Sequence[Example]
+) -> Iterator[Dialogue[list[Generation]]]:
+    """For each example, a dialogue that ends with the generations that `scoring` grades."""
+    if isinstance(scoring, EpisodeScoring):
+        return scoring.dialogues(model, prompting, examples)
     requests, repeats = build_requests(prompting, task, examples), prompting.repeats
     return (one_round(requests[start : start + repeats]) for start in range(0, len(requests), repeats))
 

@@ -14,6 +14,7 @@ from slmgate.data.columns import Columns
 from slmgate.data.loading import is_data_file, load_dataset, ready_task
 from slmgate.data.presentation import present
 from slmgate.data.selection import select
+from slmgate.episodes.script import whole_conversations
 from slmgate.errors import ConfigError, DataError, UsageError
 from slmgate.files.rows import Reading
 from slmgate.files.text import read_text
@@ -123,6 +124,8 @@ def build_task(
     """A task on examples that are already read. Without a `name`, it takes the dataset's."""
     own_prompt = spec.prompt is not None
     spec, dataset = with_shape(spec, dataset)
+    if spec.episode:
+        dataset = replace(dataset, examples=whole_conversations(dataset.examples))
     name = name or dataset.name
     place = config.place / "tasks" / name
     examples = select(dataset, split, limit)

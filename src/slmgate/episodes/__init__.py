@@ -1,0 +1,1 @@
+"""Conversations of several steps: the model calls tools, reads their results, and answers each of the user's turns."""
