@@ -9,6 +9,7 @@ import msgspec
 from rapidfuzz.distance import Prefix
 
 from slmgate.devices.sampling import sample
+from slmgate.episodes.transcripts import steps_of, transcript
 from slmgate.gating.changes import is_heldout
 from slmgate.gating.groups import find_group
 from slmgate.gating.pairs import Pair
@@ -37,7 +38,7 @@ def agreement(pair: Pair) -> Iterator[Agreement]:
     """Whole outputs and each field, in every slice."""
     same: dict[tuple[str | None, str], list[bool]] = defaultdict(list)
     for old, new in _answered(pair):
-        identical = _said(old.generations[0]) == _said(new.generations[0])
+        identical = _output(old) == _output(new)
         fields = [name.removeprefix(_FIELD) for name in old.scores if name.startswith(_FIELD)]
         verdicts = {None: identical} | {field: identical or _same_field(old, new, field) for field in fields}
         for field, verdict in verdicts.items():
@@ -49,7 +50,7 @@ def agreement(pair: Pair) -> Iterator[Agreement]:
 
 def first_differences(pair: Pair, show_heldout: bool) -> Iterator[FirstDifference]:
     for old, new in _shown(pair, show_heldout):
-        first, second = _said(old.generations[0]), _said(new.generations[0])
+        first, second = _output(old), _output(new)
         if first != second:
             at = Prefix.similarity(first, second)
             yield FirstDifference(
@@ -65,7 +66,7 @@ def first_differences(pair: Pair, show_heldout: bool) -> Iterator[FirstDifferenc
 def gathering(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
     """The untagged group in which the outputs differ most, if there is one."""
     shown = _shown(pair, show_heldout)
-    differs = [_said(old.generations[0]) != _said(new.generations[0]) for old, new in shown]
+    differs = [_output(old) != _output(new) for old, new in shown]
     if group := find_group([old.example for old, _ in shown], differs):
         within = f" in {group.within}" if group.within else ""
         message = (
@@ -99,6 +100,10 @@ def _answered(pair: Pair) -> list[tuple[Outcome, Outcome]]:
 
 def _shown(pair: Pair, show_heldout: bool) -> list[tuple[Outcome, Outcome]]:
     return [both for both in _answered(pair) if show_heldout or not is_heldout(*both)]
+
+
+def _output(outcome: Outcome) -> str:
+    return transcript(steps) if (steps := steps_of(outcome)) else _said(outcome.generations[0])
 
 
 def _said(generation: Generation) -> str:

@@ -70,6 +70,11 @@ def transcript(steps: Sequence[Step], start: int = 0) -> str:
     return "\n".join(lines) or f"(it ended after step {len(steps)})"
 
 
+def output_of(outcome: Outcome) -> str | None:
+    """What to show as an example's output: for an episode, its whole transcript."""
+    return transcript(steps) if (steps := steps_of(outcome)) else outcome.output
+
+
 def explain_losses(losses: Sequence[tuple[Sequence[Step], Sequence[Step]]]) -> Iterator[str]:
     """Says where the lost episodes most often part.
 

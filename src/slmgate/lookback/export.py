@@ -3,14 +3,17 @@
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from slmgate.config.loading import load_config
+from slmgate.episodes.transcripts import steps_of
 from slmgate.files.exports import flattened
 from slmgate.files.tables import write_table
 from slmgate.progress import log
 from slmgate.records import Generation, Outcome
 from slmgate.store.store import Store
 
-_TEXTS = ("input", "expected", "output", "tool_calls", "repeats", "reason", "error")
+_TEXTS = ("input", "expected", "output", "tool_calls", "repeats", "steps", "reason", "error")
 
 
 def export(
@@ -33,7 +36,8 @@ def export(
 
 
 def _row(outcome: Outcome, withheld: bool) -> dict[str, Any]:
-    example, (first, *later) = outcome.example, outcome.generations
+    example, steps = outcome.example, steps_of(outcome)
+    first, *later = outcome.generations[-1:] if steps else outcome.generations
     row = {
         "id": example.id,
         "slices": list(example.slices),
@@ -45,6 +49,8 @@ def _row(outcome: Outcome, withheld: bool) -> dict[str, Any]:
         "reason": outcome.reason,
         "error": outcome.error,
     }
+    if steps:
+        row["steps"] = msgspec.to_builtins(steps)
     if later:
         row["repeats"] = [_answer(generation) for generation in later]
     if withheld:

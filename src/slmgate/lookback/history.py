@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
+from slmgate.episodes.transcripts import output_of
 from slmgate.errors import UsageError
 from slmgate.lookback.listing import matching_runs
 from slmgate.lookback.trend import Trend
@@ -77,7 +78,7 @@ class _Subject:
 
     def output(self, outcomes: list[Outcome]) -> str | None:
         shown = self.example is not None and (self.show_heldout or outcomes[0].example.split != "heldout")
-        return outcomes[0].output if shown else None
+        return output_of(outcomes[0]) if shown else None
 
     def not_found(self) -> UsageError:
         for noun, name, known in (("metric", self.metric, self.metrics), ("slice", self.slice, self.slices)):

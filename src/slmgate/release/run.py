@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Unpack
 
 from slmgate.config.loading import load_config
+from slmgate.episodes.transcripts import output_of
 from slmgate.errors import UsageError
 from slmgate.records import OVERALL, SCORE, Outcome, Run
 from slmgate.results.decision import Rank
@@ -101,7 +102,7 @@ def _shown(outcome: Outcome) -> ShownExample:
         slices=outcome.example.slices,
         input=outcome.example.input,
         expected=outcome.example.expected,
-        output=outcome.output,
+        output=output_of(outcome),
         finish_reason=outcome.generations[0].finish_reason if outcome.generations else None,
         scores=outcome.scores,
         extracted=outcome.extracted,

@@ -113,7 +113,9 @@ def _bos(old: _Seen, new: _Seen) -> Iterator[_Fault]:
     starts = [str(side.prompt.tokens[:_TOKENS_SHOWN]) if side.prompt.tokens else None for side in (old, new)]
     for side, other in ((new, old), (old, new)):
         if side.leading_bos > 1:
-            yield _Fault("double-bos", f"{side.model}'s prompt starts with {side.leading_bos} BOS tokens.", *starts)
+            also = f" So does {other.model}'s." * (other.leading_bos == side.leading_bos)
+            message = f"{side.model}'s prompt starts with {side.leading_bos} BOS tokens.{also}"
+            yield _Fault("double-bos", message, *starts)
         elif (
             other.leading_bos == 1 and side.prompt.tokens and side.prompt.tokens[:1] == (other.prompt.tokens or [])[1:2]
         ):
