@@ -5,10 +5,10 @@ from typing import get_args
 import pytest
 
 from slmgate.data.options import options_of
-from slmgate.data.variants import Kind, with_variants
+from slmgate.data.variants import VariantKind, with_variants
 from slmgate.records import Example
 
-KINDS = get_args(Kind)
+KINDS = get_args(VariantKind)
 TEXT = "Héllo, please réserve two tables at Café Zoë in São Paulo for 7:30, and mail a.b@example.org. Thanks!"
 SPANS = [
     {"type": kind, "text": text, "start": TEXT.index(text), "end": TEXT.index(text) + len(text)}

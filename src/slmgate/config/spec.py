@@ -10,6 +10,7 @@ from slmgate.config.canary import CanarySpec
 from slmgate.config.device import DeviceSpec
 from slmgate.config.episode import EpisodeSpec
 from slmgate.config.policy import Count, Policy
+from slmgate.data.variants import VariantKind
 from slmgate.records import Decoding, Split
 from slmgate.settings import Place
 
@@ -47,6 +48,8 @@ class TaskSpec(PromptSpec, frozen=True, kw_only=True):
     scorers: tuple[str | dict[str, Any], ...] = ()
     repeats: Count = 1
     episode: EpisodeSpec | None = None
+    variants: tuple[VariantKind, ...] = ()
+    variant_seed: int = 0
     cluster: str | None = None
     smoke: bool = False
     gate: dict[str, Any] = {}

@@ -15,7 +15,8 @@ from slmgate.progress import log
 from slmgate.records import Example
 
 _LIST_KEYS = ("choices", "options", "endings", "answer_choices")
-_PREFIXES = ("", "option", "option_", "choice", "choice_", "op", "sol", "answer", "answer_", "ending", "mc_answer")
+_LETTERED_PREFIXES = ("", "answer", "answer_")  # `answer1` and `answer2` may both be right
+_PREFIXES = ("option", "option_", "choice", "choice_", "op", "sol", "ending", "mc_answer")
 _NUMBERINGS = (LETTERS.lower(), "0123456789", "123456789")
 _NAMES_OTHERS = re.compile(r"(?i:\b(?:above|below|these|both|neither)\b)|\b[A-J]\)?(?:,| and| or| &) \(?[A-J]\b|以上")
 _OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
@@ -34,8 +35,8 @@ def option_columns(keys: tuple[str, ...]) -> dict[str, str]:
     named = keys_by_name(keys)
     if listed := next((named[name] for name in _LIST_KEYS if name in named), None):
         return {listed: ""}
-    for prefix in _PREFIXES:
-        for numbering in _NUMBERINGS if prefix else _NUMBERINGS[:1]:
+    for prefix in (*_LETTERED_PREFIXES, *_PREFIXES):
+        for numbering in _NUMBERINGS if prefix in _PREFIXES else _NUMBERINGS[:1]:
             count = next((n for n, label in enumerate(numbering) if prefix + label not in named), len(numbering))
             if count >= 2:
                 return {named[prefix + label]: label.upper() for label in numbering[:count]}
@@ -123,9 +124,9 @@ def gold_letters(examples: Sequence[Example], dataset: str) -> dict[str, str]:
     """
     asked = [(e, options) for e in examples if e.expected is not None and (options := _options(e)).texts]
     ways = [_by_label, _by_text, _from_zero, _from_one]
-    if all(type(example.expected) is int for example, _ in asked):
+    if any(type(example.expected) is int for example, _ in asked):
         ways = [_from_zero, _from_one, _by_text]
-    places = {way: [way(_spelt(example.expected), options) for example, options in asked] for way in ways}
+    places = {way: [_place(way, _spelt(example.expected), options) for example, options in asked] for way in ways}
     best = min(ways, key=lambda way: places[way].count(None))
     misfits = [example for (example, _), place in zip(asked, places[best], strict=True) if place is None]
     if len(misfits) * 2 > len(asked):
@@ -136,6 +137,12 @@ def gold_letters(examples: Sequence[Example], dataset: str) -> dict[str, str]:
     if asked and best is _from_zero and None not in places[_from_one]:
         log.warning("%s: the golds are read as positions from 0, so 1 is B. If 1 is A, write them as letters.", dataset)
     return {example.id: LETTERS[place or 0] for (example, _), place in zip(asked, places[best], strict=True)}
+
+
+def _place(way: Callable[[str, Options], int | None], gold: str, options: Options) -> int | None:
+    """A letter is understood among golds of any form, since reports show letters and corrections copy them."""
+    place = way(gold, options)
+    return _by_label(gold, options) if place is None and gold.isalpha() else place
 
 
 def _spelt(gold: Any) -> str:

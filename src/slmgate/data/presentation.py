@@ -52,19 +52,25 @@ def present(dataset: Dataset, has_prompt: bool, scorers: Sequence[str]) -> Prese
     # A task's own prompt may number the options, and its own scorer may want their text.
     by_letter = "choice" in scorers if scorers else not has_prompt
     numbered = has_prompt and all(isinstance(e.expected, str) and len(e.expected) == 1 for e in labelled)
-    letters = gold_letters(examples, dataset.label) if has_options and by_letter and not numbered else {}
+    needs_letters = has_options and (not has_prompt or (by_letter and not numbered))
+    letters = gold_letters(examples, dataset.label) if needs_letters else {}
+    # Columns that look like options are something else if the golds do not name them.
+    has_options = has_options and (bool(letters) or not labelled)
+    letters = letters if by_letter else {}
     examples = [replace(e, expected=letters[e.id]) if e.id in letters else e for e in examples]
     if examples != dataset.examples:
         dataset = replace(dataset, sha256=content_hash(examples), examples=examples)
     cluster = PART_OF if any(PART_OF in example.extra for example in examples) else None
     if has_prompt:
         return Presentation(dataset, None, None, cluster)
-    return Presentation(dataset, *_defaults(examples, len(letters) == len(labelled) > 0), cluster)
+    return Presentation(dataset, *_defaults(examples, has_options, len(letters) == len(labelled) > 0), cluster)
 
 
-def _defaults(examples: list[Example], all_lettered: bool) -> tuple[str | None, str | dict[str, Any] | None]:
+def _defaults(
+    examples: list[Example], has_options: bool, all_lettered: bool
+) -> tuple[str | None, str | dict[str, Any] | None]:
     golds = [example.expected for example in examples if example.expected is not None]
-    if any(map(options_of, examples)):
+    if has_options:
         asks_letter = all(_is_letter(e.expected) for e in examples if options_of(e) and e.expected is not None)
         wanted = "letter of the right answer" if asks_letter else "right answer"
         scorer = {"type": "choice", "choices": ascii_uppercase[: max(len(options_of(e)) for e in examples)]}

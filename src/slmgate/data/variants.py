@@ -15,7 +15,7 @@ from slmgate.records import Example, digest
 
 VARIANT = "variant:"
 
-Kind = Literal["typos", "case", "accents", "punctuation", "whitespace", "option_order"]
+VariantKind = Literal["typos", "case", "accents", "punctuation", "whitespace", "option_order"]
 
 # Where to change a text, and into what: the start, the end and the new text.
 Edit = tuple[int, int, str]
@@ -35,7 +35,7 @@ _ACCENTED = re.compile(r"[\u00c0-\u024f\u0386-\u03ce\u1e00-\u1eff]")
 _STROKED = dict(zip("øØłŁđĐı", "oOlLdDi", strict=True))
 
 
-def with_variants(examples: Sequence[Example], kinds: Sequence[Kind], seed: int) -> list[Example]:
+def with_variants(examples: Sequence[Example], kinds: Sequence[VariantKind], seed: int) -> list[Example]:
     """The examples, and after them their variants. An example that a kind cannot change has no variant of it.
 
     Args:
@@ -55,7 +55,7 @@ def source_id(example: Example) -> str | None:
     return source if ending.startswith(f"{example.slices[0].removeprefix(VARIANT)}-") else None
 
 
-def _variant(source: Example, kind: Kind, seed: int) -> Example | None:
+def _variant(source: Example, kind: VariantKind, seed: int) -> Example | None:
     draws = random.Random(f"{seed} {kind} {source.id}")
     changed = shuffled(source, draws) if kind == "option_order" else _reworded(source, _EDITS[kind], draws)
     if changed == source:

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from slmgate.data.examples import Columns, read_examples, spelled
 from slmgate.data.loading import load_examples
+from slmgate.data.shapes import with_paths
+from slmgate.data.variants import source_id
 from slmgate.data.versions import Draft, as_incident, is_labelled
 from slmgate.errors import DataError, UsageError
 from slmgate.files.rows import Reading, SourceRow, column_name, read_rows, row_error
@@ -31,7 +33,7 @@ def data_relabel(
     path, draft = Path(file), _draft_of_existing(name, config)
     columns = replace(columns or Columns(), input=None, id=(columns and columns.id) or "id")
     examples = {example.id: example for example in draft.previous.examples}
-    rows = (_with_any_input(path, row, columns) for row in read_rows(path, reading or Reading()))
+    rows = (_with_any_input(path, row, columns) for row in with_paths(read_rows(path, reading or Reading()), columns))
     corrections = [(line, example) for line, example in read_examples(path, rows, columns) if is_labelled(example)]
     if not corrections:
         raise DataError(f"{path} holds no correction. Each row needs an `id`, and an `expected` or a `check`.")
@@ -88,7 +90,8 @@ def _losses(path: Path, values: dict[str, Any], draft: Draft, task: str | None) 
         decision = msgspec.convert(values, Decision)
     except msgspec.ValidationError as error:
         raise DataError(f"{path} is not a decision as `slmgate gate --json` prints it: {error}.") from None
-    losses = [change for change in decision.changed if change.worse]
+    # A variant is made anew for each run, and is no example of the dataset.
+    losses = [c for c in decision.changed if c.worse and source_id(Example(c.id, slices=tuple(c.slices))) is None]
     tasks = {row.task for row in decision.rows} | {change.task for change in losses}
     if task and task not in tasks:
         raise UsageError(f"{path} has no task {task!r}. {suggest(task, tasks)}")

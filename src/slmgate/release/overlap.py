@@ -19,6 +19,7 @@ from slmgate.records import Dataset
 from slmgate.release.datasets import PathLike, typed_dataset
 from slmgate.results.overlap import CheckedSet, Cleaned, OverlapReport
 from slmgate.runs.cluster import cluster_executor
+from slmgate.runs.tasks import read_data
 
 
 def overlap(
@@ -64,15 +65,15 @@ def overlap(
 
 
 def _evaluation_sets(config: Config, against: Sequence[PathLike]) -> list[Dataset]:
-    tasks = {name: task.data for name, task in config.tasks.items()}
+    def read(name: str) -> Dataset:
+        if task := config.tasks.get(name):
+            return read_data(task.data, config.root, task.columns)
+        return typed_dataset(name, config.root)
+
     if against:
-        found = [
-            load_dataset(tasks[name], config.root) if name in tasks else typed_dataset(name, config.root)
-            for name in map(str, against)
-        ]
+        found = [read(str(name)) for name in against]
     else:
-        references = dict.fromkeys([*tasks.values(), *Registry(config.root).names()])
-        found = [load_dataset(reference, config.root) for reference in references]
+        found = [*map(read, config.tasks), *(load_dataset(name, config.root) for name in Registry(config.root).names())]
     if not found:
         raise UsageError("There is no task and no released dataset to check. Name a file with --against.")
     distinct: dict[str, Dataset] = {}

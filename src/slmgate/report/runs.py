@@ -55,7 +55,8 @@ def _show_summary(run: RunSummary) -> None:
         others = sorted(others, key=lambda row: row.score or 0)[:_MOST_SLICES]
     for row in (overall, *others):
         interval = "-" if row.lo is None else f"{wording.percent(row.lo)}..{wording.percent(row.hi)}"
-        slices.add_row(plain(wording.shorten(row.slice, 60)), str(row.n), wording.percent(row.score), interval)
+        score = " to ".join(map(wording.percent, row.possible)) if row.possible else wording.percent(row.score)
+        slices.add_row(plain(wording.shorten(row.slice, 60)), str(row.n), score, "-" if row.possible else interval)
     console.print(slices)
     for text, style in _remarks(run):
         console.print(plain(text, style))
@@ -66,6 +67,8 @@ def _remarks(run: RunSummary) -> Iterator[tuple[str, str]]:
         yield f"The lowest {_MOST_SLICES} of {len(run.slices) - 1} slices; --json has all.", "dim"
     if details := [f"{name} {wording.percent(mean)}" for name, mean in run.metrics.items() if name != SCORE]:
         yield "Metrics: " + ", ".join(details), ""
+    if held := [f"{kind.kind} {kind.held:,} of {kind.n:,}" for kind in run.robustness]:
+        yield "Right answers that hold in a variant: " + ", ".join(held), ""
     if run.failures:
         yield "Failures: " + ", ".join(f"{kind} ({count:,})" for kind, count in run.failures.items()), ""
     cells = [(n, gold, said) for gold, row in (run.confusion or {}).items() for said, n in row.items() if said != gold]
@@ -79,7 +82,7 @@ def _remarks(run: RunSummary) -> Iterator[tuple[str, str]]:
         yield f"The weights are NOT VERIFIED: {run.manifest.model.pinned}.", "yellow"
     if run.errors:
         first = wording.shorten(run.first_error, 200)
-        yield f"No score for {wording.count(run.errors, 'example')}, left out of the means. The first: {first}", "red"
+        yield f"No score for {wording.count(run.errors, 'example')}, so the score is a range. The first: {first}", "red"
 
 
 def _show_ranking(task: str, ranks: list[Rank]) -> None:

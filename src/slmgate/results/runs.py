@@ -9,13 +9,25 @@ from slmgate.results.decision import Rank
 
 
 class SliceScore(Struct, frozen=True, kw_only=True):
-    """The mean `score` of a slice's scored examples, with Wilson's interval."""
+    """The mean `score` of a slice's scored examples, with Wilson's interval.
+
+    If some examples have no score, `possible` is the range of the mean of all, if those scored 0 or 1.
+    """
 
     slice: str
     n: int
     score: float | None
     lo: float | None
     hi: float | None
+    possible: tuple[float, float] | None = None
+
+
+class Holding(Struct, frozen=True, kw_only=True):
+    """Of the `n` variants of one kind whose source got a full score, `held` got a full score too."""
+
+    kind: str
+    n: int
+    held: int
 
 
 class RunSummary(Struct, frozen=True, kw_only=True):
@@ -38,6 +50,7 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     failures: dict[str, int]
     confusion: dict[str, dict[str, int]] | None
     manifest: Manifest | None
+    robustness: list[Holding] = []
 
 
 class RunReport(Struct, frozen=True, kw_only=True):

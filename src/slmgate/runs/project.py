@@ -16,6 +16,7 @@ from slmgate.records import Run
 from slmgate.runs.episodes import scoring_for
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
+from slmgate.runs.review import review
 from slmgate.runs.running import Watch, run_task
 from slmgate.runs.scoring import Scoring
 from slmgate.runs.sources import find_model, open_backend, takes_option
@@ -84,11 +85,20 @@ class Project:
     def check(self, models: Sequence[Model]) -> None:
         """Raises what is wrong with the models, prompts and scorers now, before any inference."""
         for task in self.tasks:
+            review(task, show_first=self._is_first_run(task))
             self.scoring(task)
             for model in models:
                 model.requests(task, task.examples[:1])
         for model in models:
             _ = model.identity
+
+    def _is_first_run(self, task: Task) -> bool:
+        """Whether the task's data is a plain file that no stored run has used. `data add` showed a released one."""
+        if task.dataset.version is not None or task.spec.smoke:
+            return False
+        return not any(
+            run.manifest and run.manifest.dataset_sha256 == task.dataset.sha256 for run in self.store.headers()
+        )
 
     def generate_ahead(self, models: Sequence[Model]) -> None:
         """On a cluster, gives each model its share of the workers, so that `run` finds the outputs stored."""

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from slmgate.data.columns import CALL, PART_OF, RAW_INPUT
 from slmgate.data.options import option_columns, options_of
 from slmgate.data.shapes.conversations import CHOSEN_KEYS, REJECTED_KEYS
 from slmgate.data.shapes.tagging import TAG_KEYS
+from slmgate.data.variants import VARIANT, source_id
 from slmgate.data.versions import is_labelled
 from slmgate.errors import UsageError
 from slmgate.files.rows import column_name
@@ -106,6 +108,10 @@ def _requests(task: Task, examples: list[Example]) -> list[Request]:
 
 
 def _warnings(task: Task) -> Iterator[str]:
+    for kind in task.spec.variants:
+        if not any(example.slices == (f"{VARIANT}{kind}",) for example in task.examples):
+            yield f"no example has a variant of the kind `{kind}`, because there is nothing that it may change."
+    task = replace(task, examples=[example for example in task.examples if source_id(example) is None])
     examples = task.examples
     if not task.spec.scorers and not any(map(is_labelled, examples)):
         columns = ", ".join(dict.fromkeys(key for example in examples[:_SAMPLE] for key in example.extra)) or "none"

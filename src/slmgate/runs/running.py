@@ -39,8 +39,12 @@ def run_examples(
     model: Model, prompting: Prompting, task: Task, scoring: Scoring, examples: Sequence[Example], quiet: bool = False
 ) -> list[Outcome]:
     """The outcome of each of these examples. `quiet` leaves out the progress."""
-    generations = play(dialogues(model, prompting, task, scoring, examples), partial(model.generate, quiet=quiet))
-    return scoring.outcomes(examples, generations)
+    # These are not asked for, so that their outputs are neither stored nor taken from the store.
+    unusable = model.other_questions(task, examples)
+    asked = [example for example in examples if example.id not in unusable]
+    generations = play(dialogues(model, prompting, task, scoring, asked), partial(model.generate, quiet=quiet))
+    outcomes = iter(scoring.outcomes(asked, generations))
+    return [Outcome(e, error=unusable[e.id]) if e.id in unusable else next(outcomes) for e in examples]
 
 
 def as_run(

@@ -14,6 +14,7 @@ from slmgate.data.columns import Columns
 from slmgate.data.loading import is_data_file, load_dataset, ready_task
 from slmgate.data.presentation import present
 from slmgate.data.selection import select
+from slmgate.data.variants import with_variants
 from slmgate.episodes.script import whole_conversations
 from slmgate.errors import ConfigError, DataError, UsageError
 from slmgate.files.rows import Reading
@@ -136,7 +137,7 @@ def build_task(
         spec=spec,
         place=place,
         dataset=dataset,
-        examples=examples,
+        examples=with_variants(examples, spec.variants, spec.variant_seed),
         split=split,
         limit=limit,
         schema=_read_schema(place.path(spec.schema)) if spec.schema else None,
