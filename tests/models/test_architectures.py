@@ -22,10 +22,10 @@ REQUESTS = [
     ask(SYSTEM, max_tokens=6),
 ]
 PATHS = {
-    **dict.fromkeys([*MODEL_TYPES, "phi3:longrope", "gemma3", "gemma4", "mistral3"], "packed"),
-    **dict.fromkeys(["gemma2", "gpt2", "granitemoehybrid:mamba", "lfm2", "qwen3_5"], "padded batches with copied"),
-    "mamba": "padded batches",
-    "llama:dynamic": "its own",
+    **dict.fromkeys([*MODEL_TYPES, "phi3:longrope", "gemma3", "gemma4", "mistral3"], "in packed"),
+    **dict.fromkeys(["gemma2", "gpt2", "granitemoehybrid:mamba", "lfm2", "qwen3_5"], "in padded batches with copied"),
+    "mamba": "in padded batches",
+    "llama:dynamic": "through its own",
 }
 
 
@@ -61,7 +61,7 @@ def test_a_model_whose_cache_cannot_be_joined_runs_through_its_own_generate(tmp_
     monkeypatch.setattr(model_caches, "stack", lambda caches, length: stack(caches[::-1], length))
     plain = tiny_model("lfm2")
     loaded = load(plain, tmp_path)
-    assert loaded.method() == "its own `generate`, one sequence at a time"
+    assert loaded.method() == "through its own `generate`, one sequence at a time"
     assert texts(loaded, REQUESTS[:3]) == plain_texts(plain, REQUESTS[:3])
 
 
@@ -99,7 +99,7 @@ def test_an_adapter_that_was_trained_on_the_wrapper_class_is_applied(name, tmp_p
     tuned = peft.get_peft_model(tiny_model(name), config).eval()
     tuned.save_pretrained(tmp_path / "adapter")
     loaded = load(base := tiny_model(name), tmp_path / "base", tmp_path / "adapter")
-    assert not loaded.method().startswith("its own")
+    assert not loaded.method().startswith("through its own")
     assert texts(loaded, REQUESTS[:4]) == plain_texts(tuned, REQUESTS[:4]) != plain_texts(base, REQUESTS[:4])
 
 

@@ -28,7 +28,7 @@ def state_of(model):
     }
 
 
-@pytest.mark.parametrize(("name", "path"), [("llama", "packed"), ("gemma3", "packed"), ("lfm2", "padded")])
+@pytest.mark.parametrize(("name", "path"), [("llama", "in packed"), ("gemma3", "in packed"), ("lfm2", "in padded")])
 def test_a_peft_model_in_training_is_batched_and_comes_back_unchanged(name, path):
     import peft
     import torch

@@ -1,16 +1,23 @@
 """Answers likelihood requests, also on a backend that only gives log-probabilities token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from typing import Protocol
 
 import msgspec
 
-from slmgate.backends.base import Answers, Backend, GivesLikelihoods, ScoresText
+from slmgate.backends.base import Answers, Backend, GivesLikelihoods, RenderedPrompt, ScoresText
 from slmgate.errors import UsageError
 from slmgate.records import Continuation, Generation, Likelihoods, Request
 
 _ROWS_AT_ONCE = 256  # Each is as wide as the vocabulary.
 _IMPOSSIBLE = -1e30
+
+
+class Tokenizes(Protocol):
+    def render(self, request: Request) -> RenderedPrompt: ...
+
+    def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]: ...
 
 
 def gives_likelihoods(backend: object) -> bool:
@@ -49,6 +56,28 @@ def _likelihoods(backend: Backend, requests: Sequence[Request]) -> Answers:
     )
 
 
+def continuation_tokens(model: Tokenizes, asked: Continuation) -> tuple[list[int], int]:
+    """The tokens of the context and the text together, and where the text starts.
+
+    It splits as the harness does: a context's last spaces go to the continuation, and both are read as one text.
+    """
+    chat = model.render(Request(asked.messages)).text if asked.messages else None
+    context = (chat or "") + asked.context
+    if start := len(model.tokenize(context.rstrip(), add_bos=True)):
+        return model.tokenize(context + asked.text, add_bos=True), start
+    any_prompt = model.render(Request([{"role": "user", "content": "."}]))
+    first = (any_prompt.stop_tokens or [0])[0] if any_prompt.bos_token is None else any_prompt.bos_token
+    return [first, *model.tokenize(context + asked.text)], 1
+
+
+def windows(tokens: list[int], start: int, size: int) -> Iterator[tuple[list[int], int]]:
+    """Cuts `tokens[start:]` into pieces that fit a context of `size`, each after as many earlier tokens as fit."""
+    for first in range(start, len(tokens), size):
+        end = min(first + size, len(tokens))
+        cut = max(0, end - size - 1)
+        yield tokens[cut:end], first - cut
+
+
 class _FromLogProbabilities:
     """Takes one continuation at a time."""
 
@@ -57,29 +86,16 @@ class _FromLogProbabilities:
 
     def likelihoods(self, requests: Sequence[Request]) -> Answers:
         for index, request in enumerate(requests):
-            sums, greedy = zip(*(self._sum(*self._tokens(one)) for one in request.continuations), strict=True)
+            sums, greedy = zip(*map(self._sum, request.continuations), strict=True)
             yield index, likelihood_answer(request, sums, greedy)
 
-    def _tokens(self, asked: Continuation) -> tuple[list[int], int]:
-        """Splits as the harness does: a context's last spaces go to the continuation, and both are read as one text."""
-        chat = self._backend.render(Request(asked.messages)).text if asked.messages else None
-        context = (chat or "") + asked.context
-        if start := len(self._backend.tokenize(context.rstrip(), add_bos=True)):
-            return self._backend.tokenize(context + asked.text, add_bos=True), start
-        any_prompt = self._backend.render(Request([{"role": "user", "content": "."}]))
-        first = (any_prompt.stop_tokens or [0])[0] if any_prompt.bos_token is None else any_prompt.bos_token
-        return [first, *self._backend.tokenize(context + asked.text)], 1
-
-    def _sum(self, tokens: list[int], start: int) -> tuple[float, bool]:
-        """What does not fit the context loses its start, and a longer text is taken a context at a time."""
-        size = self._backend.context_size() or len(tokens)
+    def _sum(self, asked: Continuation) -> tuple[float, bool]:
+        whole, text_start = continuation_tokens(self._backend, asked)
         total, greedy = 0.0, True
-        for window_start in range(start, len(tokens), size):
-            end = min(window_start + size, len(tokens))
-            cut = max(0, end - size - 1)
-            for first in range(window_start, end, _ROWS_AT_ONCE):
-                last = min(first + _ROWS_AT_ONCE, end)
-                rows = self._backend.log_probabilities(tokens[cut:last], first - cut)
+        for tokens, start in windows(whole, text_start, self._backend.context_size() or len(whole)):
+            for first in range(start, len(tokens), _ROWS_AT_ONCE):
+                last = min(first + _ROWS_AT_ONCE, len(tokens))
+                rows = self._backend.log_probabilities(tokens[:last], first)
                 total += float(rows[range(len(rows)), tokens[first:last]].sum())
                 greedy &= rows.argmax(axis=1).tolist() == tokens[first:last]
         return total, greedy

@@ -45,6 +45,7 @@ class Vllm(Embedded):
     settings: VllmSettings
     # vLLM builds a Python object for each token's probability, which is too slow for a whole vocabulary.
     log_probabilities = None  # type: ignore[assignment]
+    likelihoods = None  # type: ignore[assignment]
 
     def __init__(self, settings: VllmSettings, place: Place) -> None:
         if len({settings.context, settings.max_model_len} - {None}) > 1:
@@ -74,7 +75,7 @@ class Vllm(Embedded):
     def pin(self) -> Identity:
         runtime = _vllm_version() | versions("vllm", "torch", "transformers", "tokenizers", "llguidance")
         checkpoint, settings = self._checkpoint, self.settings
-        hashes, config = checkpoint.hashes(), checkpoint.config
+        hashes = checkpoint.hashes()
         gpu = find_gpu(TORCH_GPU_PROBE, "torch").partition(" ")[2]
         return Identity(
             backend="vllm",
@@ -85,7 +86,7 @@ class Vllm(Embedded):
                 **self.common_settings(checkpoint.trained_context),
                 "device": "cuda" if gpu else "cpu",
                 "gpu": gpu or None,
-                "dtype": settings.dtype or config.get("dtype") or config.get("torch_dtype") or "float32",
+                "dtype": settings.dtype or checkpoint.saved_dtype,
                 "quantization": settings.quantization,
                 "kv_cache_dtype": settings.kv_cache_dtype,
                 "tensor_parallel_size": settings.tensor_parallel_size,

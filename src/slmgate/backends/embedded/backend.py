@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from msgspec import Meta
 
 from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing, Traits
-from slmgate.backends.embedded.hardware import default_threads
+from slmgate.backends.embedded.hardware import default_threads, thread_environment
+from slmgate.backends.embedded.spare import SPARE
 from slmgate.errors import BackendError, ConfigError
 from slmgate.files.text import read_text
 from slmgate.progress import log
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from slmgate.backends.embedded.engine import Logits
     from slmgate.backends.embedded.process import Worker
 
-# Raised whenever a change to batching, sampling or an engine can change an output.
+# Raised whenever a change to sampling or an engine can change an output by more than batching already does.
 ENGINE_VERSION = {"slmgate-engine": "1"}
 
 _DEFAULT_CONTEXT = 8192
@@ -37,6 +38,16 @@ class EmbeddedSettings(BackendSettings, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1)] | None = None
     concurrency: Annotated[int, Meta(ge=1, le=255)] = 32
     batch_tokens: Annotated[int, Meta(ge=32)] = 512
+
+
+def common_settings(settings: EmbeddedSettings, trained_context: int | None) -> dict[str, Any]:
+    """The part of an identity's settings that every embedded backend has."""
+    return {
+        "context": settings.context or min(trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT),
+        "threads": settings.threads or default_threads(),
+        "concurrency": settings.concurrency,
+        "batch_tokens": settings.batch_tokens,
+    }
 
 
 def choose_template(named: str | None, own: str | None, place: Place) -> str:
@@ -60,6 +71,7 @@ class Embedded(ABC):
         self.settings = settings
         self.place = place
         self._started: Worker | None = None
+        SPARE.expect(self)
 
     @abstractmethod
     def pin(self) -> Identity: ...
@@ -80,13 +92,11 @@ class Embedded(ABC):
         return 1
 
     def common_settings(self, trained_context: int | None) -> dict[str, Any]:
-        settings: EmbeddedSettings = self.settings
-        return {
-            "context": settings.context or min(trained_context or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT),
-            "threads": settings.threads or default_threads(),
-            "concurrency": settings.concurrency,
-            "batch_tokens": settings.batch_tokens,
-        }
+        return common_settings(self.settings, trained_context)
+
+    def shares_base_with(self, other: object) -> bool:
+        """Whether this model's worker could go on to run `other`. Its loader must then take `keep_base` too."""
+        return False
 
     @cached_property
     def _identity(self) -> Identity:
@@ -97,23 +107,38 @@ class Embedded(ABC):
 
     @property
     def _worker(self) -> Worker:
-        if self._started is None or not self._started.alive:
-            from slmgate.backends.embedded.process import Worker
+        return self._started if self._started and self._started.alive else self._start(share_base=True)
 
-            source, identity = self.settings.source, self.identity()
-            log.info("Loading %s with %s on %s.", source, identity.backend, identity.settings["device"])
-            self._started = Worker(source, self.loader, self.files(), identity)
-            if self.pin() != identity:
-                self.close()
-                raise BackendError(f"{source} changed while it was in use. Run again once it is written.")
-        return self._started
+    def _start(self, *, share_base: bool) -> Worker:
+        from slmgate.backends.embedded.process import Worker
+
+        source, identity = self.settings.source, self.identity()
+        log.info("Loading %s with %s on %s.", source, identity.backend, identity.settings["device"])
+        arguments = (self.files(), identity, *([True] if share_base and SPARE.is_wanted_after(self) else []))
+        if not share_base:
+            SPARE.end()
+        if worker := SPARE.take(self):
+            worker.rename(source)
+            worker.hold(self.loader, *arguments)
+        else:
+            worker = Worker(source, self.loader, *arguments, env=thread_environment())
+        self._started = worker
+        if self.pin() != identity:
+            worker.close()
+            raise BackendError(f"{source} changed while it was in use. Run again once it is written.")
+        if method := worker.call("method"):
+            log.info("It runs %s.", method)
+        return worker
 
     def close(self) -> None:
-        if self._started:
-            self._started.close()
+        worker, self._started = self._started, None
+        SPARE.release(self, worker)
 
     def generate(self, requests: Sequence[Request]) -> Answers:
         return self._worker.stream("generate", list(requests))
+
+    def likelihoods(self, requests: Sequence[Request]) -> Answers:
+        return self._worker.stream("likelihoods", list(requests))
 
     def render(self, request: Request) -> RenderedPrompt:
         rendered: RenderedPrompt = self._worker.call("render", request)
@@ -124,7 +149,8 @@ class Embedded(ABC):
 
     def load(self) -> float:
         self.close()
-        return float(self._worker.call("seconds_to_load"))
+        # A base that is kept for other models would distort the measured time and memory.
+        return float(self._start(share_base=False).call("seconds_to_load"))
 
     def process_id(self) -> int:
         return self._worker.process.pid

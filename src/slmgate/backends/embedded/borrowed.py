@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from slmgate.backends.checkpoint import trained_context
-from slmgate.backends.embedded.backend import _DEFAULT_CONTEXT, EmbeddedSettings
+from slmgate.backends.embedded.backend import EmbeddedSettings, common_settings
 from slmgate.backends.embedded.loaded import Decoder
 from slmgate.backends.embedded.own_generate import OwnGenerate
 from slmgate.backends.embedded.torch_engine import prepare
@@ -24,8 +24,7 @@ def borrowed_settings(model: Any, **settings: Any) -> dict[str, Any]:
     """
     chosen = EmbeddedSettings(source="", **{"threads": torch.get_num_threads(), **settings})
     return {
-        "context": chosen.context or min(trained_context(model.config.to_dict()) or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT),
-        **{name: getattr(chosen, name) for name in ("threads", "concurrency", "batch_tokens")},
+        **common_settings(chosen, trained_context(model.config.to_dict())),
         "device": str(model.device),
         "dtype": str(model.dtype).removeprefix("torch."),
     }

@@ -29,6 +29,14 @@ def default_threads() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed, cpu_quota() or allowed)
 
 
+def thread_environment() -> dict[str, str]:
+    """Makes idle OpenMP threads sleep sooner, unless the user has chosen how they wait.
+
+    By default they spin for so long that, on a busy machine, they take the core from the thread that they wait for.
+    """
+    return {} if os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} else {"GOMP_SPINCOUNT": "3000"}
+
+
 def cpu_quota(root: Path = Path("/")) -> int | None:
     """The whole CPUs that Linux's control groups allow this process, or None if there is no limit.
 

@@ -3,12 +3,14 @@
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from slmgate.backends.base import Timing
 from slmgate.backends.embedded.batching import AnyWork, Job, Scheduler
 from slmgate.backends.embedded.engine import Detokenizer, Engine, Logits
+from slmgate.backends.embedded.likelihoods import answer_likelihoods
 from slmgate.backends.embedded.prompter import Prompter
 from slmgate.backends.embedded.sampling import Completion, Grammars
 from slmgate.backends.embedded.work import Generating, Recording
@@ -33,6 +35,10 @@ class Decoder(Prompter):
         (done,) = self._run([self._generating(job)], 1)
         first, last = done.first_token_at - started, time.perf_counter() - started
         return Timing(first, last, len(job.prompt), len(done.completion.tokens), done.cached_tokens)
+
+    def likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Generation]]:
+        run = partial(self._run, concurrency=self.identity.settings["concurrency"])
+        yield from answer_likelihoods(requests, self, self._context, run)
 
     def log_probabilities(self, tokens: list[int], start: int) -> Logits:
         if not 0 < start < len(tokens) <= self._context + 1:

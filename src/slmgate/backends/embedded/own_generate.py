@@ -34,7 +34,7 @@ class OwnGenerate(Decoder):
         self._suffix: list[int] = [tokenizer.eos_token_id] if adds_eos else []
 
     def method(self) -> str:
-        return "its own `generate`, " + ("in batches" if self._is_seq2seq else "one sequence at a time")
+        return "through its own `generate`, " + ("in batches" if self._is_seq2seq else "one sequence at a time")
 
     def _room(self, request: Request, prompt_tokens: int) -> int:
         if not self._is_seq2seq:

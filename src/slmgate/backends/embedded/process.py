@@ -1,5 +1,6 @@
 """An object in a process of its own: a crash in native code ends only that process, and closing it frees all memory."""
 
+import gc
 import importlib
 import inspect
 import os
@@ -44,17 +45,29 @@ class Worker:
         environment = _QUIET | dict(os.environ) | (env or {})
         self._child = ChildProcess(label, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self.process = self._child.process
+        self._is_answering = False
         assert self.process.stdin and self.process.stdout
         self._connection = _Connection(self.process.stdout, self.process.stdin)
+        self.hold(factory, *arguments)
+
+    @property
+    def alive(self) -> bool:
+        return not self._connection.closed
+
+    @property
+    def idle(self) -> bool:
+        return self.alive and not self._is_answering and self.process.poll() is None
+
+    def hold(self, factory: str = "builtins:object", *arguments: object) -> None:
+        """Frees what the worker holds, and makes it hold what another factory returns."""
         try:
             self.call(factory, *arguments)
         except BaseException:
             self.close()
             raise
 
-    @property
-    def alive(self) -> bool:
-        return not self._connection.closed
+    def rename(self, label: str) -> None:
+        self._child.name = label
 
     def call(self, method: str, *arguments: object) -> Any:
         return [*self.stream(method, *arguments)][-1]
@@ -62,6 +75,7 @@ class Worker:
     def stream(self, method: str, *arguments: object) -> Generator[Any, None, None]:
         """What the method yields, or the one value that it returns. Stopping early ends the worker."""
         try:
+            self._is_answering = True
             self._connection.send((method, arguments))
             while (reply := self._connection.recv())[0] == "item":
                 yield reply[1]
@@ -72,6 +86,7 @@ class Worker:
         except BaseException:
             self.close()
             raise
+        self._is_answering = False
         if reply[0] == "error":
             error = reply[1]
             if isinstance(error, SlmgateError):
@@ -83,14 +98,13 @@ class Worker:
 
 
 def _serve(connection: _Connection) -> None:
-    held, started = None, False
+    held = None
     while True:
         method, arguments = connection.recv()
         try:
-            if not started:
-                started = True
-                module, _, function = method.partition(":")
-                held, result = getattr(importlib.import_module(module), function)(*arguments), None
+            if ":" in method:
+                held = result = None  # Its memory is freed before the next object takes any.
+                held = _build(method, arguments)
             else:
                 result = getattr(held, method)(*arguments)
             for item in result if inspect.isgenerator(result) else [result]:
@@ -99,6 +113,19 @@ def _serve(connection: _Connection) -> None:
         except Exception as error:
             known = isinstance(error, SlmgateError)
             connection.send(("error", error if known else f"{type(error).__name__}: {error}"))
+
+
+def _build(factory: str, arguments: tuple[object, ...]) -> object:
+    """Importing torch creates so many lasting objects that collecting garbage meanwhile takes a fifth of the time."""
+    gc.unfreeze()
+    gc.collect()
+    gc.disable()
+    try:
+        module, _, function = factory.partition(":")
+        return getattr(importlib.import_module(module), function)(*arguments)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _take_standard_streams() -> _Connection:

@@ -31,7 +31,7 @@ class Prompter(ABC):
     def seconds_to_load(self) -> float:
         return self._load_seconds
 
-    def tokenize(self, text: str, add_bos: bool) -> list[int]:
+    def tokenize(self, text: str, add_bos: bool = False) -> list[int]:
         """With `add_bos`, the tokenizer's BOS comes first, unless the text has brought it."""
         tokens, bos = self._vocabulary.encode(text), self._vocabulary.bos_token
         lacks_bos = add_bos and self._vocabulary.adds_bos and tokens[:1] != [bos]

@@ -14,6 +14,7 @@ from slmgate.records import Decoding, FinishReason, Generation, Request
 
 # Free white space would let a small model fill its token limit with it.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_IMPOSSIBLE = -1e30  # JSON has neither NaN nor infinity.
 
 
 def sample(logits: Logits, decoding: Decoding, random: np.random.Generator) -> int:
@@ -72,7 +73,7 @@ class Completion:
 
     def __init__(self, grammars: Grammars, request: Request, room: int) -> None:
         self.tokens: list[int] = []
-        self.logprobs: list[float] | None = None
+        self.logprobs: list[float] | None = [] if request.logprobs else None
         self.finish_reason: FinishReason | None = None
         self.room = room
         self._grammars = grammars
@@ -94,6 +95,7 @@ class Completion:
             finish_reason=self.finish_reason or "stop",
             completion_tokens=len(self.tokens),
             seconds=round(time.perf_counter() - started, 4),
+            logprobs=self.logprobs,
         )
 
     def extend(self, logits: Logits) -> None:
@@ -102,7 +104,7 @@ class Completion:
         allowed = np.where(self._allowed(), logits, -np.inf) if self._matcher else logits
         token = sample(allowed, self._decoding, self._random)
         if self.logprobs is not None:
-            self.logprobs.append(float(log_softmax(logits)[token]))
+            self.logprobs.append(float(np.nan_to_num(log_softmax(logits)[token], nan=_IMPOSSIBLE)))
         self.tokens.append(token)
         self._mask = None
         if token in self._vocabulary.stop_tokens or self._completes_grammar(token) or self._ends_in_stop_text():

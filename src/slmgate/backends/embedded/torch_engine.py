@@ -51,10 +51,10 @@ def prepare(
             decoder.set_attn_implementation(shared_attention.NAME)
             undo.callback(pack_linear_layers(model, keep_weights=not owned))
             packed = PackedEngine(model, tokenizer, rope_limit)
-            return Loaded(packed, identity, time.perf_counter() - started, "packed batches with shared prefixes")
+            return Loaded(packed, identity, time.perf_counter() - started, "in packed batches with shared prefixes")
         if rope_type is None and (cached := faithful_engine(model, tokenizer)):
             undo.callback(pack_linear_layers(model, keep_weights=True))  # An unknown model may read its weights.
-            method = "padded batches" + (" with copied prefixes" if cached.reuse == "whole" else "")
+            method = "in padded batches" + (" with copied prefixes" if cached.reuse == "whole" else "")
             return Loaded(cached, identity, time.perf_counter() - started, method)
     return OwnGenerate(model, tokenizer, identity, time.perf_counter() - started)
 

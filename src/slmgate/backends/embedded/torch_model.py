@@ -11,6 +11,7 @@ import transformers
 
 from slmgate.backends.checkpoint import Checkpoint
 from slmgate.errors import DataError
+from slmgate.files.digests import weights_sha256
 
 _kept_bases: dict[tuple[object, ...], Any] = {}
 
@@ -30,7 +31,7 @@ def load_checkpoint(
     with _explained(checkpoint):
         tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer, **options)
         kind = _model_class(transformers.AutoConfig.from_pretrained(checkpoint.base, **options), checkpoint)
-    key = (checkpoint.base, kind, dtype)
+    key = (weights_sha256(checkpoint.base) if keep_base or _kept_bases else None, kind, dtype)
     model = _kept_bases.pop(key, None)
     _kept_bases.clear()
     if model is None:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
+
 from slmgate.backends.base import Timing
 from slmgate.backends.checkpoint import Checkpoint
 from slmgate.backends.embedded.batching import Job
@@ -87,7 +89,8 @@ class LoadedVllm(Prompter):
         for job, output in self._outputs(jobs, every_token=False):
             answer = output.outputs[0]
             if answer.finish_reason in ("stop", "length"):
-                yield job, Generation(answer.text, answer.finish_reason, completion_tokens=len(answer.token_ids))
+                generation = Generation(answer.text, answer.finish_reason, completion_tokens=len(answer.token_ids))
+                yield job, replace(generation, logprobs=_logprobs(answer)) if job.request.logprobs else generation
             else:
                 yield job, Generation.failure(f"vLLM ended it with {answer.finish_reason!r}")
 
@@ -116,6 +119,7 @@ class LoadedVllm(Prompter):
                 top_k=decoding.top_k,
                 min_p=decoding.min_p,
                 seed=request.seed,
+                logprobs=0 if request.logprobs else None,
                 repetition_penalty=1.0,
                 presence_penalty=0.0,
                 frequency_penalty=0.0,
@@ -130,6 +134,10 @@ class LoadedVllm(Prompter):
             self._llm.llm_engine.add_request(name, {"type": "token", "prompt_token_ids": job.prompt}, sampling)
         except (ValueError, VLLMValidationError) as error:
             raise ConfigError(f"vLLM refuses example {request.example!r}: {error}") from None
+
+
+def _logprobs(answer: Any) -> list[float]:
+    return [found[token].logprob for token, found in zip(answer.token_ids, answer.logprobs, strict=True)]
 
 
 def _constraint(request: Request) -> Any:

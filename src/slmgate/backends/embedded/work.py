@@ -50,10 +50,13 @@ class Scoring(Work):
     `totals` and `greedy` are keyed by that last token.
     """
 
-    def __init__(self, tokens: list[int], start: int, endings: set[int]) -> None:
+    def __init__(self, tokens: list[int], start: int) -> None:
         super().__init__(tokens, start - 1, len(tokens))
-        self.totals = dict.fromkeys(endings, 0.0)
-        self.greedy = dict.fromkeys(endings, True)
+        self.totals: dict[int, float] = {}
+        self.greedy: dict[int, bool] = {}
+
+    def add_ending(self, token: int) -> None:
+        self.totals[token], self.greedy[token] = 0.0, True
 
     def read(self, logits: Logits, position: int) -> None:
         rows, best = log_softmax(logits), logits.argmax(axis=1).tolist()
