@@ -5,7 +5,19 @@ import sys
 
 from slmgate.devices.machine import hardware
 
-NAMES = ["served", "scale", "embedded", "timing", "canary", "compare", "overlap", "scorers", "report", "verdicts"]
+NAMES = [
+    "served",
+    "scale",
+    "embedded",
+    "kernels",
+    "timing",
+    "canary",
+    "compare",
+    "overlap",
+    "scorers",
+    "report",
+    "verdicts",
+]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {min(unknown)}. Known: {', '.join(NAMES)}.")

@@ -1,109 +1,127 @@
-"""The starter project's 3-shot task on SmolLM2-135M, as whole processes. Name parts to run only those."""
+"""The embedded backends beside their peers: python -m benchmarks.embedded [ROW...] [--repeats N] [--sample N].
 
+The workloads need the public data that `benchmarks.canary` describes, with gsm8k, mmlu and banking77 beside it.
+"""
+
+import argparse
 import json
-import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import yaml
 
-import slmgate
-from benchmarks.tools import (
-    RIVALS,
-    SLMGATE,
-    SMALL_MODEL,
-    gguf,
-    harness_samples,
-    peer,
-    row,
-    table,
-    timed,
-    write_harness_task,
-    write_lines,
-)
+from benchmarks import workloads
+from benchmarks.canary import DATA, TASKS
+from benchmarks.side_by_side import Result, command, compare, estimate, exported, harness, ours, plain, total
+from benchmarks.tools import RIVALS, SMALL_MODEL, gguf, table, write_harness_task, write_lines
 from slmgate.data.tickets import make_tickets
-from slmgate.runs.runner import Runner
 
-N, MAX_TOKENS = 200, 64
-BATCH_SIZES = (16, 32, 64)
-
-
-def prepare(folder):
-    """Answers are compared as text, which lm-eval can do as well. Returns the system prompt."""
-    slmgate.init(folder)
-    system = yaml.safe_load((folder / "slmgate.yaml").read_text())["tasks"]["tickets"]["system"]
-    write_lines(
-        folder / "tickets.jsonl", (t | {"expected": json.dumps(t["expected"])} for t in make_tickets(N, seed=0))
-    )
-    task = {"data": "tickets.jsonl", "system": system, "fewshot": "shots.jsonl", "scorers": ["exact"]}
-    (folder / "slmgate.yaml").write_text(
-        yaml.safe_dump({"tasks": {"t": task | {"decoding": {"max_tokens": MAX_TOKENS}}}})
-    )
-    with Runner({"config": folder / "slmgate.yaml"}) as runner:
-        requests = runner.model(SMALL_MODEL).requests(runner.tasks[0], runner.tasks[0].examples)
-    (folder / "chats.json").write_text(json.dumps([request.messages for request in requests]))
-    return system
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+CANARY_ITEMS, BLOCK_TICKETS = 50, 1200
 
 
-def ours(folder, model):
-    cost = timed([SLMGATE, "run", model, "--json"], folder)
-    return cost.seconds, [
-        one["output"] for one in slmgate.export(cost.json["runs"][0]["id"], config=folder / "slmgate.yaml")
-    ]
+def checkpoint(folder, options, name, work, model=SMALL_MODEL, *, with_harness=True, sampled=True):
+    sample = options.sample if sampled else len(work.chats)
+    peers = {f"`generate`, on {sample}": partial(plain, folder, "transformers", model, work, sample)}
+    if with_harness:
+        peers[f"lm-eval, on {sample}"] = partial(harness, folder, model, work, sample)
+    compare(f"{name}, {len(work.chats)} prompts", options.repeats, partial(ours, folder, model, work), peers)
 
 
-def plain(folder, runtime, model):
-    cost = timed([sys.executable, RIVALS / "plain_runtimes.py", runtime, model, "chats.json", MAX_TOKENS], folder)
-    return cost.seconds, cost.json
+def quantized(folder, options, name, work):
+    """slmgate sorts its prompts, so its time holds for both orders. The peer reuses only the previous prompt."""
+    path, mixed = gguf("Q8_0"), work.shuffled()
+
+    def shuffled():
+        result = plain(folder, "llamacpp", path, mixed, options.sample)
+        answers = dict(zip(map(json.dumps, mixed.chats), result.outputs, strict=False))
+        return result._replace(outputs=[answers.get(json.dumps(chat)) for chat in work.chats])
+
+    peers = {
+        "llama-cpp-python, grouped": partial(plain, folder, "llamacpp", path, work, len(work.chats)),
+        f"llama-cpp-python, shuffled, on {options.sample}": shuffled,
+    }
+    compare(f"{name}, Q8_0", options.repeats, partial(ours, folder, path, work), peers)
 
 
-def harness(folder, system, batch_size):
-    shots = [json.loads(line) for line in (folder / "shots.jsonl").read_text().splitlines()]
-    write_harness_task(
-        folder,
-        "tickets",
-        folder / "tickets.jsonl",
-        output_type="generate_until",
-        doc_to_text="input",
-        doc_to_target="expected",
-        num_fewshot=len(shots),
-        fewshot_config={"sampler": "first_n", "samples": [s | {"expected": json.dumps(s["expected"])} for s in shots]},
-        generation_kwargs={"until": [], "max_gen_toks": MAX_TOKENS, "do_sample": False},
-        metric_list=[{"metric": "exact_match"}],
-    )
-    flags = (
-        f"run --model hf --model_args pretrained={SMALL_MODEL},dtype=float32 --device cpu --batch_size {batch_size} "
-    )
-    flags += "--tasks tickets --include_path tasks --apply_chat_template --log_samples -o out --system_instruction"
-    cost = timed([peer("lm_eval"), *flags.split(), system], folder)
-    return cost.seconds, [sample["filtered_resps"][0] for sample in harness_samples(folder / "out")]
+def canary(folder, options):
+    """A canary runs two models. Both sides here are the 135M model, so lm-eval's one run is counted twice."""
+    sides = {"a": {"source": SMALL_MODEL}, "b": {"source": SMALL_MODEL, "concurrency": 33}}
+    (folder / "slmgate.yaml").write_text(yaml.safe_dump({"models": sides}))
+    sample = 2 * options.sample
+
+    def write_task(name, count):
+        items = TASKS[name]["data"].read_text(encoding="utf-8").splitlines()[:count]
+        write_lines(data := folder / f"{name}.{count}.jsonl", map(json.loads, items))
+        keys = TASKS[name] | {"data": data, "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
+        write_harness_task(folder, name, **keys)
+        return data.stat().st_size
+
+    def own():
+        for name in TASKS:
+            write_task(name, CANARY_ITEMS)
+        flags = [flag for name in TASKS for flag in ("--task", name)]
+        cost = command(folder, "canary", "b", "--baseline", "a", "--task-folder", "tasks", *flags)
+        runs = [exported(folder, run)[:sample] for run in cost.json["baseline"]["runs"]]
+        return Result(cost.seconds, cost.cpu_seconds, [item["scores"]["score"] for run in runs for item in run])
+
+    def peer():
+        scale = sum(write_task(name, CANARY_ITEMS) for name in TASKS) / sum(write_task(name, sample) for name in TASKS)
+        once = estimate([RIVALS / "harness_run.py", SMALL_MODEL, ",".join(TASKS), 8], folder, scale)
+        return total(once, once._replace(outputs=[]))
+
+    name = f"canary, {CANARY_ITEMS} items each of ARC-Easy and HellaSwag"
+    compare(name, options.repeats, own, {f"lm-eval, on {sample} of each": peer})
 
 
-def compare(folder, name, result, own):
-    expected = [json.loads(line)["expected"] for line in (folder / "tickets.jsonl").read_text().splitlines()]
-    right, same = (
-        sum(a.strip() == b.strip() for a, b in zip(result[1], other, strict=True)) for other in (expected, own[1])
-    )
-    row(name, f"{result[0]:.1f}", result[0] / own[0], right, same)
+def block(folder, options):
+    work, tickets = workloads.tickets(BLOCK_TICKETS), make_tickets(BLOCK_TICKETS, seed=0)
+    write_lines(folder / "tickets.jsonl", (t | {"input": chat} for t, chat in zip(tickets, work.chats, strict=True)))
+    scorer = {"type": "fields", "fields": {"order_id": "exact", "amount": "number", "currency": "exact"}}
+    task = {"data": "tickets.jsonl", "decoding": {"max_tokens": work.max_tokens}, "scorers": [scorer]}
+    (folder / "slmgate.yaml").write_text(yaml.safe_dump({"tasks": {"tickets": task}, "gate": {"critical": ["lang:*"]}}))
+
+    def own():
+        cost = command(folder, "gate", SMALL_MODEL, "--baseline", LARGER_MODEL, "--early-stop")
+        assert cost.json["decision"] == "block", cost.json["decision"]
+        seen = {example["id"]: example["output"] for example in exported(folder, cost.json["candidate"]["runs"][0])}
+        return Result(cost.seconds, cost.cpu_seconds, [seen.get(ticket["id"]) for ticket in tickets[: options.sample]])
+
+    def peer():
+        return total(*(harness(folder, model, work, options.sample) for model in (SMALL_MODEL, LARGER_MODEL)))
+
+    name = f"to a block, 135M against 360M, {BLOCK_TICKETS:,} tickets"
+    compare(name, options.repeats, own, {f"lm-eval, on {options.sample} for each model": peer})
 
 
-def llamacpp(folder, _):
-    own = ours(folder, gguf("Q8_0"))
-    compare(folder, "slmgate, Q8_0", own, own)
-    compare(folder, "llama-cpp-python, one at a time", plain(folder, "llamacpp", gguf("Q8_0")), own)
-
-
-def transformers(folder, system):
-    own = ours(folder, SMALL_MODEL)
-    compare(folder, "slmgate, float32", own, own)
-    for size in BATCH_SIZES:
-        compare(folder, f"lm-eval `hf`, batch {size}", harness(folder, system, size), own)
-    compare(folder, "`generate`, batch 16", plain(folder, "transformers", SMALL_MODEL), own)
-
+ROWS = {
+    "passages": lambda *at: checkpoint(*at, "8 questions on 8 passages", workloads.passages()),
+    "passages-gguf": lambda *at: quantized(*at, "8 questions on 8 passages", workloads.passages()),
+    "mmlu": lambda *at: checkpoint(*at, "5-shot MMLU", workloads.mmlu()),
+    "mmlu-gguf": lambda *at: quantized(*at, "5-shot MMLU", workloads.mmlu()),
+    "granite": lambda *at: checkpoint(
+        *at, "Granite, 3-shot tickets", workloads.tickets(64), GRANITE, with_harness=False
+    ),
+    "unshared": lambda *at: checkpoint(
+        *at, "nothing shared", workloads.unshared(32, 64), with_harness=False, sampled=False
+    ),
+    "canary": canary,
+    "block": block,
+}
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        system_prompt = prepare(Path(scratch))
-        table("200 examples", "time, s", "over slmgate's", "right", "outputs equal to slmgate's")
-        for part in sys.argv[1:] or ["llamacpp", "transformers"]:
-            globals()[part](Path(scratch), system_prompt)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each program, for the median")
+    parser.add_argument("--sample", type=int, default=8, help="prompts on which a slow peer is timed")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(ROWS):
+        parser.error(f"no row is called {min(unknown)}")
+    if not DATA.is_dir():
+        parser.exit(message=f"The benchmark is left out: {DATA} does not exist.\n")
+    table("work", "peer", "slmgate, s", "peer, s", "times as fast", "in CPU time", "equal outputs")
+    for chosen in arguments.rows or ROWS:
+        with tempfile.TemporaryDirectory() as scratch:
+            ROWS[chosen](Path(scratch), arguments)

@@ -1,0 +1,117 @@
+"""The transformers engines once a model is loaded: python -m benchmarks.kernels [rate] [architectures] [busy]."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import torch
+from msgspec.structs import replace
+from support.asking import answers, ask, texts
+from support.tiny_models import tiny_identity, tiny_model, tiny_tokenizer
+
+from benchmarks.tools import SMALL_MODEL, row, table
+from slmgate.backends.embedded.borrowed import borrowed, borrowed_settings
+from slmgate.backends.embedded.packed_linear import pack_linear_layers
+from slmgate.backends.transformers import Transformers, TransformersSettings
+from slmgate.data.tickets import make_tickets
+from slmgate.settings import Place
+
+# The weights of SmolLM2-135M that each token meets, and those that each row of logits meets.
+LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
+SIZES = {"hidden_size": 512, "intermediate_size": 1536, "head_dim": 64, "num_attention_heads": 8}
+ARCHITECTURES = {
+    "gemma3": {},
+    "gemma4": {"global_head_dim": 64},
+    "gpt_oss": {"intermediate_size": 512},
+    "granitemoehybrid:mamba": {"shared_intermediate_size": 1536, "mamba_d_head": 128, "mamba_d_state": 32},
+    "lfm2": {},
+    "phi3:longrope": {"head_dim": 8, "original_max_position_embeddings": 4000},
+    "qwen3_5": {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+}
+
+
+def seconds(function, *arguments):
+    started = time.perf_counter()
+    result = function(*arguments)
+    return time.perf_counter() - started, result
+
+
+def small_model(**settings):
+    backend = Transformers(TransformersSettings(source=SMALL_MODEL, **settings), Place())
+    answers(backend, [ask("Hello", max_tokens=2)])
+    return closing(backend)
+
+
+def rate():
+    """The limit is the best of several large float32 products, by torch's plain kernel and by oneDNN's."""
+    layer, rows = torch.nn.Sequential(torch.nn.Linear(2048, 2048, bias=False)), torch.randn(2048, 2048)
+    layer.dtype, best = torch.float32, []
+    for _ in range(2):
+        best.append(2 * 2048**3 / min(seconds(layer, rows)[0] for _ in range(5)) / 1e9)
+        pack_linear_layers(layer, keep_weights=True)
+    table("float32", "tokens a second", "GFLOP/s in the weights", "share of the limit")
+    row("a 2048 by 2048 product", "", f"{max(best):.0f}", "100%")
+    tickets = [ticket["input"] for ticket in make_tickets(160, seed=0)]
+    prompts = [ask(f"{n} " + " ".join(tickets[n::32]), max_tokens=1) for n in range(16)]
+    stories = [ask(f"{n}", grammar="root ::= [a-z ]{999}", max_tokens=32) for n in range(32)]
+    with small_model(chat_template="plain") as model:
+        for name, requests in (("reading prompts", prompts), ("writing 32 answers together", stories)):
+            taken, found = seconds(answers, model, requests)
+            written = sum(answer.completion_tokens for answer in found)
+            tokens = sum(answer.prompt_tokens - 1 for answer in found) + written
+            gflops = 2 * (tokens * LAYER_WEIGHTS + written * HEAD_WEIGHTS) / taken / 1e9
+            row(name, f"{tokens / taken:.0f}", f"{gflops:.0f}", f"{gflops / max(best):.0%}")
+
+
+def architectures():
+    """Random weights, and prompts that share nothing. No answer ends early, which is the best case for `generate`."""
+    tickets = make_tickets(32, seed=0)
+    requests = [ask(f"{n} {ticket['input']}"[: 30 + 37 * n % 90], max_tokens=24) for n, ticket in enumerate(tickets)]
+    tokenizer = tiny_tokenizer()
+
+    def generate(model):
+        for batch in (requests[:16], requests[16:]):
+            prompts = [request.messages[0]["content"] for request in batch]
+            inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
+            for tokens in model.generate(**inputs, max_new_tokens=24, do_sample=False)[:, inputs.input_ids.shape[1] :]:
+                yield tokenizer.decode([token for token in tokens.tolist() if token > 1])
+
+    table("architecture", "path", "slmgate, s", "`generate`, batch 16, s", "times as fast", "equal outputs")
+    for name, changes in ARCHITECTURES.items():
+        model = tiny_model(name, **SIZES | {"initializer_range": 0.05} | changes)
+        with borrowed(model, tokenizer, replace(tiny_identity(), settings=borrowed_settings(model))) as loaded:
+            own, outputs = seconds(texts, loaded, requests)
+        peer, expected = seconds(list, generate(model))
+        equal = sum(ours.replace("<pad>", "") == theirs for ours, theirs in zip(outputs, expected, strict=True))
+        row(name, loaded.method(), own, peer, peer / own, f"{equal} of {len(requests)}")
+
+
+def busy():
+    """OpenMP's idle threads spin for a while before they sleep, and so take the core from the thread they wait for."""
+    table("OpenMP's waiting", "alone, s", "beside one busy process, s", "beside two, s")
+    os.environ.pop("OMP_WAIT_POLICY", None)
+    choices = {"slmgate's default": {}, "OpenMP's default": {"GOMP_SPINCOUNT": "300000"}}
+    for name, variables in (choices | {"passive": {"OMP_WAIT_POLICY": "PASSIVE"}}).items():
+        os.environ.update(variables)
+        with small_model() as model:
+            row(name, *(_beside(count, model) for count in range(3)))
+        for variable in variables:
+            del os.environ[variable]
+
+
+def _beside(count, model):
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        return seconds(answers, model, [ask(f"Write story number {count}{n}.", max_tokens=8) for n in range(16)])[0]
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    for part in sys.argv[1:] or ["rate", "architectures", "busy"]:
+        {"rate": rate, "architectures": architectures, "busy": busy}[part]()
