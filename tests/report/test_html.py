@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from support.decisions import HOSTILE, saying, tickets
 
 from slmgate.report import wording
-from slmgate.report.examples import mark_differences
+from slmgate.report.differences import mark_differences
 from slmgate.report.html import render_html
 
 

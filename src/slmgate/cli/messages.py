@@ -6,6 +6,7 @@ import shutil
 import sys
 
 from slmgate.progress import Step, log
+from slmgate.report.ci_logs import defused
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LOG_LINES = 15
@@ -16,7 +17,8 @@ _CLEAR_LINE = "\r\x1b[K"
 def say(text: str, end: str = "\n") -> None:
     """Messages quote files and servers, so their control characters are shown and not obeyed."""
     start = _CLEAR_LINE if sys.stderr.isatty() else ""
-    print(start + _CONTROL.sub(lambda found: repr(found[0])[1:-1], text), end=end, file=sys.stderr, flush=True)
+    shown = defused(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text))
+    print(start + shown, end=end, file=sys.stderr, flush=True)
 
 
 def describe(step: Step) -> str:

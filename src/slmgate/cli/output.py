@@ -11,6 +11,7 @@ import typer
 
 from slmgate.cli.options import FailOn, Reports
 from slmgate.errors import UsageError
+from slmgate.report.ci_logs import defused_json
 
 if TYPE_CHECKING:
     from slmgate.results.decision import Decision
@@ -34,7 +35,8 @@ def emit(result: T, as_json: bool, show: Callable[[T], None]) -> None:
 
     with printing():
         if as_json:
-            sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(result, enc_hook=os.fspath)) + b"\n")
+            encoded = msgspec.json.format(msgspec.json.encode(result, enc_hook=os.fspath))
+            sys.stdout.buffer.write(defused_json(encoded) + b"\n")
         else:
             show(result)
 

@@ -54,7 +54,7 @@ def _outcome(values: dict[str, Any], keys: Keys) -> Outcome:
     example = Example(
         _id(values, keys),
         asked if isinstance(asked := values.get("input"), str | list) and _is_input(asked) else "",
-        values.get("expected"),
+        values.get("expected", values.get("gold")),
         _slices(values, keys),
         split="heldout" if values.get("split") == "heldout" or values.get("heldout") is True else "dev",
         extra=keyed_cluster(values, keys),

@@ -116,10 +116,12 @@ def export(
     """Print a run's examples, outputs and scores as JSON Lines."""
     import msgspec
 
+    from slmgate.report.ci_logs import defused_json
+
     rows = slmgate.export(run, output=output, show_heldout=show_heldout, config=config)
     if output is None:
         with printing():
-            sys.stdout.buffer.writelines(msgspec.json.encode(row) + b"\n" for row in rows)
+            sys.stdout.buffer.writelines(defused_json(msgspec.json.encode(row)) + b"\n" for row in rows)
 
 
 @commands.command()

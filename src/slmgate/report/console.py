@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from slmgate.report import wording
+from slmgate.report.ci_logs import defused
 
 STYLES = {
     "pass": "green",
@@ -19,6 +20,7 @@ STYLES = {
     "note": "dim",
     "improved": "green",
     "regressed": "red",
+    "small-slice-drop": "red",
     "minor-regression": "yellow",
     "possible-regression": "yellow",
     "thin-evidence": "",
@@ -33,8 +35,11 @@ class _Console(Console):
         raise BrokenPipeError
 
     def _render_buffer(self, buffer: Iterable[Segment]) -> str:
-        """Rich pads each line of a table, which doubles the lines in a narrower log."""
-        return "\n".join(line.rstrip(" ") for line in super()._render_buffer(buffer).split("\n"))
+        """Rich pads each line of a table, which doubles the lines in a narrower log.
+
+        Only here are the lines wrapped, so only here is it known what each one starts with.
+        """
+        return defused("\n".join(line.rstrip(" ") for line in super()._render_buffer(buffer).split("\n")))
 
 
 console = _Console(markup=False, emoji=False, highlight=False)

@@ -2,15 +2,13 @@
 
 import base64
 import gzip
-import re
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
-from rapidfuzz.distance import Indel
 
-from slmgate.records import SCORE
 from slmgate.report import selection, wording
+from slmgate.report.differences import mark_differences
 from slmgate.results.decision import Change, Decision
 
 # Base64 adds a third to the packed size, and the unpacked size sets the time to open.
@@ -20,7 +18,6 @@ _MOST_CARDS = 50_000
 _TEXT_LENGTHS = (16_000, 2_000, 800, 400, 200)
 # However many there are, the examples that a reviewer meets first stay whole.
 _WHOLE_CARDS = 100
-_TOKEN = re.compile(r"\w+(?:[.,]\d+)*|\s+|.")
 
 
 class Reply(Struct):
@@ -36,7 +33,7 @@ class Card(Struct):
 
     task: str
     id: str
-    worse: bool
+    direction: str
     slices: list[str]
     losses: dict[str, bool]
     input: str
@@ -56,7 +53,7 @@ class Deck(NamedTuple):
 def pack_examples(decision: Decision) -> Deck:
     """Cuts long texts until the examples fit, and only then leaves out those of least concern."""
     changes = selection.notable_changes(decision)[:_MOST_CARDS]
-    inverted = {(row.task, row.metric) for row in decision.rows if row.lower_is_better}
+    inverted = selection.inverted_metrics(decision)
     sizes = [[len(text) for text in _texts(change)] for change in changes]
     lengths = [
         length
@@ -75,27 +72,6 @@ def pack_examples(decision: Decision) -> Deck:
     return Deck(cards, base64.b64encode(packed).decode(), length if was_cut else None)
 
 
-def mark_differences(first: str, second: str) -> tuple[list[str], list[str]]:
-    """Each text as parts that alternate between shared words and its own."""
-    tokens = _TOKEN.findall(first), _TOKEN.findall(second)
-    parts: tuple[list[str], list[str]] = ([""], [""])
-    for tag, *bounds in Indel.opcodes(*tokens).as_list():
-        for side in (0, 1):
-            if text := "".join(tokens[side][bounds[2 * side] : bounds[2 * side + 1]]):
-                _extend(parts[side], text, own=tag != "equal")
-    return parts
-
-
-def _extend(parts: list[str], text: str, *, own: bool) -> None:
-    """A lone space between two changed words is marked with them."""
-    if own and len(parts) % 2 and len(parts) > 1 and parts[-1] == " ":
-        text = parts.pop() + text
-    if own == (len(parts) % 2 == 0):
-        parts[-1] += text
-    else:
-        parts.append(text)
-
-
 def _compress(cards: list[Card]) -> bytes:
     return gzip.compress(msgspec.json.encode(cards), compresslevel=5, mtime=0)
 
@@ -112,16 +88,13 @@ def _card(change: Change, inverted: set[tuple[str, str]], length: int) -> Card:
 
     question, expected, *outputs = _texts(change)
     before, after = mark_differences(*map(fit, wording.from_first_difference(outputs[0], outputs[1], length)))
-    losses = {SCORE: change.worse} if change.baseline.score != change.candidate.score else {}
-    for metric, delta in change.metrics.items():
-        losses[wording.visible(metric)] = (delta > 0) == ((change.task, metric) in inverted)
     return Card(
         task=wording.visible(change.task),
         id=fit(change.id),
-        worse=change.worse,
+        direction=selection.direction(change, inverted),
         slices=[wording.visible(name) for name in change.slices],
-        losses=losses,
-        input=fit(question),
+        losses={wording.visible(metric): lost for metric, lost in selection.losses(change, inverted).items()},
+        input=fit(wording.without_middle(question, length)),
         expected=fit(expected),
         baseline=Reply(wording.score(change.baseline), before, fit(wording.remark(change.baseline))),
         candidate=Reply(wording.score(change.candidate), after, fit(wording.remark(change.candidate))),

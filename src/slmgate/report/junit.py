@@ -4,7 +4,7 @@ from collections import defaultdict
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from slmgate.report import selection, wording
+from slmgate.report import advice, selection, wording
 from slmgate.results.decision import Decision, Reason, Row
 
 _WHOLE_GATE = "gate"
@@ -33,6 +33,8 @@ def _summary(decision: Decision) -> Element:
     lines = [f"{decision.decision.upper()}: {wording.headline(decision)}"]
     for role, side in wording.sides(decision).items():
         lines.append(f"{role}: {side.model}, weights {wording.weights(side)}, runs {' '.join(side.runs) or 'none'}")
+    if step := advice.next_step(decision):
+        lines.append(f"next: {step}")
     return _case(_WHOLE_GATE, "summary", lines, [], {})
 
 
@@ -44,7 +46,7 @@ def _row_case(row: Row, reasons: list[Reason], tags: dict[str, str]) -> Element:
         f"McNemar p {wording.p_value(row.mcnemar_p)}"
     )
     case = _case(row.task, f"{row.metric} {row.slice}", [figures], reasons, tags)
-    if row.verdict == "underpowered" and not any(reason.level in tags for reason in reasons):
+    if selection.standing(row) == "underpowered" and not any(reason.level in tags for reason in reasons):
         case.insert(0, Element("skipped", message="Too few examples for a verdict."))
     return case
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from slmgate.report import rates, selection, wording
+from slmgate.report import advice, causes, rates, selection, wording
 from slmgate.report.resources import resource_lines
 from slmgate.results.decision import Decision, Row
 
@@ -65,9 +65,12 @@ def _more(total: int, shown: int, noun: str) -> str:
 
 def _blocks(decision: Decision, limit: int) -> Iterator[str]:
     yield f"## {_SIGNS[decision.decision]} {decision.decision.upper()}: {_prose(wording.headline(decision))}"
-    reasons = selection.notable_reasons(decision, limit // 2)
+    every = causes.by_cause(decision.reasons, decision.rows)
+    reasons = causes.notable(every, limit // 2)
     yield "\n".join(f"- **{r.level}** ({_code(r.rule)}): {_prose(r.message)}" for r in reasons)
-    yield _more(len(decision.reasons), len(reasons), "reason")
+    yield _more(len(every), len(reasons), "reason")
+    if step := advice.next_step(decision):
+        yield f"**Next:** {step}"
     yield _sides(decision)
     yield from _slices(decision, limit)
     if explanations := selection.notable_explanations(decision)[: limit // 4]:
@@ -91,12 +94,14 @@ def _sides(decision: Decision) -> str:
 
 
 def _slices(decision: Decision, limit: int) -> Iterator[str]:
-    shown = selection.notable_rows(decision, limit)
+    shown = selection.telling_rows(decision, limit)
     for task, rows in selection.by_task(shown).items():
         yield f"### {_code(task)}" + " (canary)" * rows[0].canary
         yield _table(_COLUMNS, map(_row, rows))
     if shown:
         yield "Scores are in percent, changes in points."
+        terms = advice.terms_in(shown) | {"McNemar p": advice.TERMS["McNemar p"]}
+        yield _folded("What the terms mean", _listed(terms.items()))
     yield _more(len(decision.rows), len(shown), "row")
 
 
@@ -110,7 +115,7 @@ def _row(row: Row) -> list[str]:
         wording.points(row.delta),
         wording.interval(row),
         _escaped(wording.p_value(row.mcnemar_p)),
-        f"**{verdict}**" if row.verdict == "regressed" else verdict,
+        f"**{verdict}**" if selection.has_regressed(row) else verdict,
     ]
 
 
@@ -144,9 +149,9 @@ def _differences(decision: Decision, limit: int) -> str:
 
 
 def _changes(decision: Decision, limit: int) -> str:
-    lines = []
+    lines, inverted = [], selection.inverted_metrics(decision)
     for change in selection.notable_changes(decision)[:limit]:
-        lines.append(f"- **{'worse' if change.worse else 'better'}**: {_code(change.id)} in {_code(change.task)}")
+        lines.append(f"- **{selection.direction(change, inverted)}**: {_code(change.id)} in {_code(change.task)}")
         lines += [f"  - {label}: {_code(text)}" for label, text in wording.change_lines(change, _LINE).items()]
     summary = f"Examples that changed: {wording.changed_summary(decision)}"
     if not lines and decision.heldout_changed:

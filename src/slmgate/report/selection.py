@@ -1,15 +1,16 @@
 """Which rows and examples a short report shows, and the axis that intervals are drawn on."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from slmgate.records import OVERALL, SCORE
 from slmgate.results.decision import Change, Decision, Explanation, Level, Reason, Row
 
 _LEVELS = get_args(Level)
-_DROPS = ("regressed", "minor-regression", "possible-regression")
+_DROPS = ("regressed", "small-slice-drop", "minor-regression", "possible-regression")
+_ONE_SIDED_LEVEL = 0.025
 
 RowKey = tuple[str | None, str | None, str | None]
 
@@ -32,8 +33,21 @@ def loss(row: Row) -> float:
 
 
 def standing(row: Row) -> str:
-    """The verdict, except that a wide interval around no drop at all is thin evidence, and no cause for alarm."""
+    """The verdict, with two cases told apart from it.
+
+    A wide interval around no drop is thin evidence, and a small slice whose drop is significant is no noise.
+    """
+    if row.verdict == "underpowered" and loss(row) > row.max_drop and row.p is not None and row.p < _ONE_SIDED_LEVEL:
+        return "small-slice-drop"
     return "thin-evidence" if row.verdict == "possible-regression" and loss(row) <= 0 else row.verdict
+
+
+def has_regressed(row: Row) -> bool:
+    return standing(row) in ("regressed", "small-slice-drop")
+
+
+def is_as_grave(reason: Reason, other: Reason) -> bool:
+    return _LEVELS.index(reason.level) <= _LEVELS.index(other.level)
 
 
 def tolerance(row: Row) -> float:
@@ -57,13 +71,19 @@ def main_rows(decision: Decision) -> list[Row]:
     return [r for r in decision.rows if r.metric == SCORE or r.slice == OVERALL or r.critical or key(r) in named]
 
 
+def says_nothing(row: Row) -> bool:
+    """No example moved, and the decision does not rest on the row."""
+    return not (row.worse or row.better or row.delta or row.missing or row.critical or leads(row))
+
+
 def by_concern(rows: Iterable[Row], decision: Decision) -> list[Row]:
-    """Each task's overall score, then what blocks, what warns, what is critical and what fell most."""
+    """What blocks, then each task's overall score, what warns, what is critical, and what moved most."""
     levels = row_levels(decision)
 
     def concern(row: Row) -> tuple[object, ...]:
-        level = _LEVELS.index(levels.get(key(row), "note"))
-        return not leads(row), level, not row.critical, standing(row) not in _DROPS, -loss(row)
+        level = levels.get(key(row), "note")
+        fell, still = standing(row) in _DROPS, not (row.worse or row.better)
+        return level != "block", not leads(row), _LEVELS.index(level), still, not row.critical, not fell, -loss(row)
 
     return sorted(rows, key=concern)
 
@@ -75,15 +95,35 @@ def notable_rows(decision: Decision, limit: int) -> list[Row]:
     return [row for row in rows if row in kept]
 
 
-def notable_reasons(decision: Decision, limit: int) -> list[Reason]:
-    """At most `limit`, and few enough of each rule that one which fires on many rows does not hide the others."""
-    seen: Counter[str] = Counter()
-    kept = []
-    for reason in decision.reasons:
-        seen[reason.rule] += 1
-        if seen[reason.rule] <= (limit // 2 if reason.level == decision.reasons[0].level else limit // 5):
-            kept.append(reason)
-    return kept[:limit]
+def telling_rows(decision: Decision, limit: int) -> list[Row]:
+    """The notable rows for a short report, without those that say nothing."""
+    named = row_levels(decision)
+    return [row for row in notable_rows(decision, limit) if key(row) in named or not says_nothing(row)]
+
+
+def leading_rows(decision: Decision, limit: int) -> list[Row]:
+    """The overall scores of the `limit` tasks with the gravest reasons."""
+    gravest = {reason.task: _LEVELS.index(reason.level) for reason in reversed(decision.reasons)}
+    rows = filter(leads, decision.rows)
+    return sorted(rows, key=lambda row: gravest.get(row.task, len(_LEVELS)))[:limit]
+
+
+def inverted_metrics(decision: Decision) -> set[tuple[str, str]]:
+    """Each task and metric of which less is better."""
+    return {(row.task, row.metric) for row in decision.rows if row.lower_is_better}
+
+
+def losses(change: Change, inverted: set[tuple[str, str]]) -> dict[str, bool]:
+    """Whether each metric that moved got worse."""
+    score = {SCORE: change.worse} if change.baseline.score != change.candidate.score else {}
+    return score | {name: (delta > 0) == ((change.task, name) in inverted) for name, delta in change.metrics.items()}
+
+
+def direction(change: Change, inverted: set[tuple[str, str]]) -> Literal["worse", "better", "mixed"]:
+    """The score decides. Where it stayed, the other metrics do if they agree."""
+    if change.baseline.score == change.candidate.score and len(set(losses(change, inverted).values())) > 1:
+        return "mixed"
+    return "worse" if change.worse else "better"
 
 
 def notable_explanations(decision: Decision) -> list[Explanation]:
@@ -110,7 +150,7 @@ class Axis(NamedTuple):
     def around(cls, rows: Iterable[Row]) -> "Axis":
         """Holds zero, each tolerance and each interval. A tiny slice's wide interval is cut, to spare the others."""
         rows = list(rows)
-        powered = [row for row in rows if row.verdict != "underpowered"] or rows
+        powered = [row for row in rows if standing(row) != "underpowered"] or rows
         ends = [end for row in powered for end in (row.lo, row.hi, row.max_drop, -row.max_drop) if end is not None]
         ends += [row.delta for row in rows if row.delta is not None]
         return cls(min([-0.01, *ends]), max([0.01, *ends]))

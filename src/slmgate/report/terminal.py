@@ -3,7 +3,7 @@
 from rich.table import Table
 from rich.text import Text
 
-from slmgate.report import selection, wording
+from slmgate.report import advice, causes, selection, wording
 from slmgate.report.console import STYLES, console, grid, heading, more, plain, table
 from slmgate.report.device_section import show_device
 from slmgate.report.judge_section import show_calibration
@@ -17,6 +17,7 @@ _MOST_DIFFERENCES = 12
 _MOST_CHANGES = 3
 _NARROWEST_BAR, _WIDEST_BAR = 7, 41
 _WIDE = 100
+_DIRECTIONS = {"worse": "red", "better": "green", "mixed": "yellow"}
 
 
 def show_decision(decision: Decision) -> None:
@@ -56,7 +57,8 @@ def _show_sides(decision: Decision) -> None:
 
 
 def _show_reasons(decision: Decision) -> None:
-    if reasons := selection.notable_reasons(decision, _MOST_REASONS):
+    every = causes.by_cause(decision.reasons, decision.rows)
+    if reasons := causes.notable(every, _MOST_REASONS):
         console.print()
         console.print(
             grid(
@@ -64,11 +66,13 @@ def _show_reasons(decision: Decision) -> None:
                 for r in reasons
             )
         )
-        more(len(decision.reasons), len(reasons), "reason")
+        more(len(every), len(reasons), "reason")
+    if step := advice.next_step(decision):
+        console.print(grid([[plain("next", "bold"), plain(step)]]))
 
 
 def _show_rows(decision: Decision) -> None:
-    shown = selection.notable_rows(decision, _MOST_ROWS)
+    shown = selection.telling_rows(decision, _MOST_ROWS)
     for task, rows in selection.by_task(shown).items():
         heading(task, "canary" if rows[0].canary else "")
         console.print(_forest(rows))
@@ -76,6 +80,8 @@ def _show_rows(decision: Decision) -> None:
         _, _, zero, limit = _glyphs()
         legend = f"Scores in %, diff in points.  {zero} zero  {limit} tolerance  * critical"
         console.print(plain(legend + "  ? marginal" * any(row.marginal for row in shown), "dim"))
+        for term, meaning in advice.terms_in(shown).items():
+            console.print(plain(f"{term.capitalize()}: {meaning}", "dim"))
     more(len(decision.rows), len(shown), "row")
 
 
@@ -160,13 +166,12 @@ def _show_changes(decision: Decision) -> None:
         return
     heading("Examples that changed", wording.changed_summary(decision))
     for change in selection.notable_changes(decision)[:_MOST_CHANGES]:
-        _show_change(change)
+        _show_change(change, selection.direction(change, selection.inverted_metrics(decision)))
     more(len(decision.changed), _MOST_CHANGES, "example")
 
 
-def _show_change(change: Change) -> None:
+def _show_change(change: Change, direction: str) -> None:
     length = 2 * max(console.width - 13, 20)
-    direction = plain("worse", "red") if change.worse else plain("better", "green")
     title = wording.shorten("  ".join([change.task, change.id, *change.slices]), length)
     lines = [[plain(f"  {label}", "dim"), plain(text)] for label, text in wording.change_lines(change, length).items()]
-    console.print(grid([[direction, plain(title)], *lines]))
+    console.print(grid([[plain(direction, _DIRECTIONS[direction]), plain(title)], *lines]))

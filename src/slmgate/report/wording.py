@@ -2,10 +2,11 @@
 
 import json
 import re
+from pathlib import PurePath
 
 from slmgate.gating.wording import count as count
 from slmgate.records import OVERALL, SCORE
-from slmgate.report.selection import standing
+from slmgate.report.selection import leads, standing
 from slmgate.results.decision import Answer, Change, Decision, Difference, Row, Side
 
 # Controls but for tab and newline, marks that reorder text, and what XML forbids.
@@ -16,6 +17,7 @@ VERDICTS = {
     "underpowered": "underpowered",
     "improved": "improved",
     "regressed": "regressed",
+    "small-slice-drop": "small-slice drop",
     "minor-regression": "minor drop",
     "possible-regression": "possible drop",
     "thin-evidence": "thin evidence",
@@ -43,6 +45,12 @@ def cut(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
 
+def without_middle(text: str, length: int) -> str:
+    """A prompt's question comes at its end, so a long one keeps both ends."""
+    half = (length - 5) // 2
+    return text if len(text) <= length else f"{text[:half]} ... {text[-half:]}"
+
+
 def shorten(value: object, length: int) -> str:
     """A value on one line of at most `length` characters."""
     return cut(visible(as_text(value)[: length + 1]).replace("\n", "\\n").replace("\t", "\\t"), length)
@@ -65,11 +73,11 @@ def shorten_both(first: object, second: object, length: int) -> tuple[str, str]:
 
 
 def percent(fraction: float | None) -> str:
-    return "-" if fraction is None else f"{fraction * 100:.1f}"
+    return "-" if fraction is None else f"{fraction * 100:z.1f}"
 
 
 def points(change: float | None) -> str:
-    return "-" if change is None else f"{change * 100:+.1f}" if change else "0.0"
+    return "-" if change is None else f"{change * 100:+.1f}" if round(change * 100, 1) else "0.0"
 
 
 def interval(row: Row, between: str = " to ") -> str:
@@ -80,8 +88,24 @@ def p_value(p: float | None) -> str:
     return "-" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
+def names(decision: Decision) -> tuple[str, str]:
+    """What to call the baseline and the candidate. A file goes by as little of its path as tells the two apart."""
+    old, new = decision.baseline, decision.candidate
+    if old.model == new.model:
+        return f"the promoted {shorten(old.model, 200)}", shorten(new.model, 200)
+
+    def ending(side: Side, parts: int) -> str:
+        is_file = not side.manifests or PurePath(side.model).is_absolute()
+        return str(PurePath(*PurePath(side.model).parts[-parts:])) if is_file else side.model
+
+    depths = range(1, max(len(PurePath(side.model).parts) for side in (old, new)) + 1)
+    endings = ((ending(old, parts), ending(new, parts)) for parts in depths)
+    baseline, candidate = next((both for both in endings if both[0] != both[1]), (old.model, new.model))
+    return shorten(baseline, 200), shorten(candidate, 200)
+
+
 def headline(decision: Decision) -> str:
-    baseline, candidate = (shorten(side.model, 200) for side in sides(decision).values())
+    baseline, candidate = names(decision)
     return _HEADLINES[decision.decision].format(baseline=baseline, candidate=candidate) + _STOPS[decision.stopped]
 
 
@@ -108,7 +132,8 @@ def weights(side: Side) -> str:
 
 
 def output(answer: Answer) -> str:
-    return "(no output)" if answer.output is None else answer.output or "(empty)"
+    """Nothing for a side that has only scores."""
+    return "" if answer.output is None else answer.output or "(empty)"
 
 
 def score(answer: Answer) -> str:
@@ -129,7 +154,7 @@ def question(change: Change) -> str:
 
 def change_lines(change: Change, length: int) -> dict[str, str]:
     """A changed example in a few labelled lines."""
-    lines = {"input": question(change), "expected": change.expected}
+    lines = {"input": without_middle(question(change), length - length // 8), "expected": change.expected}
     if change.baseline.output is None and change.candidate.output is None:
         lines["score"] = f"{score(change.baseline)} to {score(change.candidate)}"
     else:
@@ -150,12 +175,16 @@ def difference_values(difference: Difference, length: int) -> tuple[str, str]:
 
 
 def changed_counts(decision: Decision) -> list[str]:
-    """Worse and better count the score, as the rows do."""
+    """Worse and better count the score as the overall rows do, with the held-out examples."""
     scored = [change.worse for change in decision.changed if change.baseline.score != change.candidate.score]
+    overall = list(filter(leads, decision.rows))
+    worse = max(sum(row.worse for row in overall), sum(scored))
+    better = max(sum(row.better for row in overall), scored.count(False))
     others = {"in other metrics only": len(decision.changed) - len(scored), "held out": decision.heldout_changed}
-    counts = {"worse": sum(scored), "better": scored.count(False)} | {what: n for what, n in others.items() if n}
+    counts = {"worse": worse, "better": better} | {what: n for what, n in others.items() if n}
     return [f"{n:,} {what}" for what, n in counts.items()]
 
 
 def changed_summary(decision: Decision) -> str:
-    return ", ".join(changed_counts(decision)) + " and not shown" * bool(decision.heldout_changed)
+    counts = changed_counts(decision)
+    return f"{', '.join(counts[:-1])} ({counts[-1]} and not shown)" if decision.heldout_changed else ", ".join(counts)

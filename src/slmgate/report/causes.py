@@ -1,0 +1,65 @@
+"""One reason for each cause. The JSON keeps a reason for every row."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from slmgate.records import OVERALL, SCORE
+from slmgate.report import selection, wording
+from slmgate.results.decision import Reason, Row
+
+_DROP_RULES = ("critical-regression", "collapse", "slice-regression", "regression")
+_MOST_NAMED = 4
+
+
+def by_cause(reasons: Sequence[Reason], rows: Sequence[Row]) -> list[Reason]:
+    """Folds each reason into a broader one that is as grave and describes the same drop. `reasons` come gravest first.
+
+    A slice that fell further than its task did keeps its own reason.
+    """
+    row_of = {selection.key(row): row for row in rows}
+    drops = {selection.key(r): r for r in reversed(reasons) if r.rule in _DROP_RULES and selection.key(r) in row_of}
+
+    def cause(reason: Reason) -> Reason:
+        if drops.get(selection.key(reason)) is reason:
+            row = row_of[selection.key(reason)]
+            for broader in _same_drop(row, row_of):
+                if (found := drops.get(selection.key(broader))) and selection.is_as_grave(found, reason):
+                    return cause(found)
+        return reason
+
+    echoes = defaultdict(list)
+    for reason in reasons:
+        if (found := cause(reason)) is not reason:
+            echoes[found].append(wording.row_name(row_of[selection.key(reason)]))
+    return [_with_echoes(reason, echoes[reason]) for reason in reasons if cause(reason) is reason]
+
+
+def notable(reasons: Sequence[Reason], limit: int) -> list[Reason]:
+    """At most `limit`, and few enough of each rule that one which fires on many rows does not hide the others."""
+    seen: Counter[str] = Counter()
+    kept = []
+    for reason in reasons:
+        seen[reason.rule] += 1
+        if seen[reason.rule] <= (limit // 2 if reason.level == reasons[0].level else limit // 5):
+            kept.append(reason)
+    return kept[:limit]
+
+
+def _same_drop(row: Row, row_of: dict[selection.RowKey, Row]) -> Iterator[Row]:
+    """The broader rows that account for this one: its task's overall row, or the score that its metric is part of."""
+    overall, score = row_of.get((row.task, row.metric, OVERALL)), row_of.get((row.task, SCORE, row.slice))
+    if overall and overall is not row and row.lo is not None and row.hi is not None:
+        least_loss = row.lo if row.lower_is_better else -row.hi
+        if least_loss <= selection.loss(overall):
+            yield overall
+    if score and score is not row and row.worse == score.worse:
+        yield score
+
+
+def _with_echoes(reason: Reason, names: list[str]) -> Reason:
+    if not names:
+        return reason
+    rest = f" and {wording.count(len(names) - _MOST_NAMED, 'more row')}" if names[_MOST_NAMED:] else ""
+    return replace(reason, message=f"{reason.message} The same drop shows in {', '.join(names[:_MOST_NAMED])}{rest}.")
