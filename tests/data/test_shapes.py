@@ -58,6 +58,8 @@ def seen(task):
         {"Question": FRUIT, "A": "leek", "B": "plum", "C": "kale", "D": "", "Answer": "B"},
         {"question": FRUIT, "choices": OPTIONS, "answer": 1},
         {"question": FRUIT, "choices": str(OPTIONS), "answer": "(b)"},
+        {"question": FRUIT, "choices": "['leek' \"plum\"\n 'kale']", "answer": "1"},
+        {"question": FRUIT, "choices": f"{{'text': array({OPTIONS},\n dtype=object)}}", "answerKey": "B"},
         {"question": FRUIT, "options": OPTIONS, "answer": "plum"},
         {"question": FRUIT, "options": ["A) leek", "B) plum", "C) kale"], "correct": "B"},
         {"question": FRUIT, "options": dict(zip("ABC", OPTIONS, strict=True)), "answer_idx": "B"},
@@ -78,6 +80,7 @@ def test_the_whole_file_decides_whether_positions_start_at_one(task, caplog):
         return "".join(example.expected for example in task(rows).examples)
 
     assert (golds(1, 3), golds(1, 0), caplog.text) == ("AC", "BA", "")
+    assert golds(0, "C") == "AC"
     assert golds(1, 2) == "BC"
     assert "positions from 0" in caplog.text
     with pytest.raises(DataError, match="names none of its options"):
@@ -105,6 +108,7 @@ def test_shots_are_lettered_as_the_examples_are(task, jsonl):
             ("In May.\n\nWhen?", ["May"], "f1"),
         ),
         ({"prompt": "q", "completion": "a"}, ("q", "a", "exact")),
+        ({"input": "Add 3 and 4", "a": 3, "b": 4, "expected": 7}, ("Add 3 and 4", 7, "exact")),
         ({"prompt": [user("q")], "completion": [assistant("a")]}, ("q", "a", "exact")),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, ("q", "a", "exact")),
         ({"chosen": [user("q"), assistant("a")], "rejected": [user("q"), assistant("b")]}, ("q", "a", "exact")),

@@ -1,5 +1,8 @@
 """Which column of a row holds which part of an example."""
 
+import ast
+import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +20,9 @@ CHAT_KEYS = ("messages", "conversations")
 RAW_INPUT = "input_column"  # what `{{ input }}` is in a task's own prompt, where the input joins several columns
 PART_OF = "part_of"  # the conversation that gave this example and others
 CALL = "call_number"  # which call of that conversation the example stops at; its last turn has none
+
+_QUOTED = re.compile(r"""('(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")""")
+_NUMPY_WORDS = re.compile(r"\barray(?=\()|,\s*dtype=\w+")
 
 
 class Columns(Struct, frozen=True, kw_only=True):
@@ -42,6 +48,15 @@ def keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
     return {column_name(key): key for key in sorted(keys, key=lambda key: key == column_name(key))}
 
 
+def texts_in(value: Any) -> Iterator[str]:
+    """Every text in a value, at any depth."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(inner)
+
+
 def from_json(value: Any) -> Any:
     """The object or list that a text spells, or else the value as it is."""
     if not isinstance(value, str) or not value.startswith(("{", "[")):
@@ -58,16 +73,16 @@ def from_cell(value: Any) -> Any:
     value = from_json(value)
     if not isinstance(value, str) or not value.startswith(("{", "[")):
         return value
-    import ast
-    import io
-    import tokenize
-    from itertools import pairwise
-
     try:
-        # NumPy prints no commas, and Python would join such texts into one.
-        tokens = (token for token in tokenize.generate_tokens(io.StringIO(value).readline) if token.string.strip())
-        if any(one.type == other.type == tokenize.STRING for one, other in pairwise(tokens)):
-            return value
-        return from_json(msgspec.json.encode(ast.literal_eval(value)).decode())
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
+        return from_json(msgspec.json.encode(ast.literal_eval(_without_numpy(value))).decode())
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return value
+
+
+def _without_numpy(text: str) -> str:
+    """NumPy prints `['a' 'b']` or `array(['a', 'b'], dtype=object)`. Python would read the first as one text."""
+    pieces = _QUOTED.split(text)
+    for place in range(0, len(pieces), 2):
+        between_texts = 0 < place < len(pieces) - 1 and pieces[place].isspace()
+        pieces[place] = "," if between_texts else _NUMPY_WORDS.sub("", pieces[place])
+    return "".join(pieces)

@@ -3,13 +3,13 @@
 import random
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from slmgate.data.columns import RAW_INPUT
+from slmgate.data.columns import RAW_INPUT, texts_in
 from slmgate.data.options import shuffled
 from slmgate.records import Example, digest
 
@@ -69,7 +69,7 @@ def _reworded(
     source: Example, find: Callable[[str, list[bool], random.Random], list[Edit]], draws: random.Random
 ) -> Example:
     """Only the user's last text is changed."""
-    copied = list(_texts([source.expected, source.extra.get("check"), source.extra.get("expected_state")]))
+    copied = list(texts_in([source.expected, source.extra.get("check"), source.extra.get("expected_state")]))
 
     def edits_of(text: str) -> list[Edit]:
         fixed = _fixed_places(text, copied)
@@ -128,21 +128,13 @@ def _moved(gold: Any, text: str, edits: list[Edit]) -> Any:
     return {key: _moved(value, text, edits) for key, value in gold.items()}
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _texts(inner)
-
-
 def _typos(text: str, fixed: list[bool], draws: random.Random) -> list[Edit]:
     """Two letters are swapped, or one is dropped, doubled or missed by a key. A word keeps its first letter."""
     words = [word.span() for word in _LONG_WORD.finditer(text) if not any(fixed[word.start() : word.end()])]
     edits = []
     for start, end in sorted(draws.sample(words, min(len(words), len(text.split()) // _WORDS_TO_A_TYPO + 1))):
         place = draws.randrange(start + 1, end - 1)
-        letter, following = text[place : place + 2]
+        letter, following = text[place], text[place + 1]
         keys = [near for row in _KEYBOARD for pair in pairwise(row) if letter in pair for near in pair]
         slips = [following + letter, following, letter * 2 + following, *(key + following for key in keys)]
         edits.append((place, place + 2, draws.choice([slip for slip in slips if slip != letter + following])))

@@ -21,7 +21,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-Opener = Callable[[Path, str], Any]
+Opener = Callable[..., Any]
 
 HEAD_BYTES = 4 * 2**20
 UNPACKERS: dict[str, Opener] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}

@@ -5,13 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
 from slmgate.config.spec import Config, TaskSpec
 from slmgate.data.chat import text_of
-from slmgate.data.columns import CALL, PART_OF, RAW_INPUT
+from slmgate.data.columns import CALL, PART_OF, RAW_INPUT, texts_in
 from slmgate.data.options import option_columns, options_of
 from slmgate.data.shapes.conversations import CHOSEN_KEYS, REJECTED_KEYS
 from slmgate.data.shapes.tagging import TAG_KEYS
@@ -33,7 +32,7 @@ _SHOWN_MESSAGES = 6
 _ENOUGH_TO_TELL = 20
 # Three words in a row, or a run of a script that is written without spaces.
 _PROSE = re.compile(r"\w\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
-_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_PARTS_OF_A_QUESTION = ("choices", "options", "system", "image", "images", "audio", "audios", "video", "videos")
 _NEVER_SENT = {
     *("tools", "functions", "check", "calls", "state", "expected_state", "reply", "logged_output", "tokens"),
     *(RAW_INPUT, PART_OF, CALL, *TAG_KEYS, *CHOSEN_KEYS, *REJECTED_KEYS),
@@ -139,21 +138,25 @@ def _unused_columns(task: Task) -> list[str]:
     has_text: Counter[str] = Counter()
     unsent: Counter[str] = Counter()
     for example, request in zip(sample, _requests(task, sample), strict=True):
-        known = "\n".join([*map(text_of, request.messages), *_texts(example.expected)])
-        options = option_columns(tuple(example.extra)) if options_of(example) else {}
-        sends_options = all(option in known for option in options_of(example))
-        for key, value in example.extra.items():
-            if key in options:
-                has_text[key], unsent[key] = has_text[key] + 1, unsent[key] + (not sends_options)
-            elif column_name(key) in _MEDIA and value:
-                has_text[key], unsent[key] = has_text[key] + 1, unsent[key] + 1
-            elif prose := [text.strip() for text in _texts(value) if _PROSE.search(text)]:
+        known = "\n".join([*map(text_of, request.messages), *texts_in(example.expected)])
+        for key in example.extra:
+            if texts := _wanted_texts(example, key):
                 has_text[key] += 1
-                unsent[key] += any(text not in known for text in prose)
+                unsent[key] += any(text not in known for text in texts)
     exempt = _exempt(task)
     unused = [key for key in has_text if unsent[key] * 2 > has_text[key] and column_name(key) not in exempt]
     graders = _scorer_source(task) if unused else ""
     return [key for key in unused if not re.search(rf"""["'{{] ?{re.escape(key)}\b""", graders)]
+
+
+def _wanted_texts(example: Example, key: str) -> list[str]:
+    """What of a column the model may need: its prose, or all of it if its name says that it is part of a question."""
+    if key in option_columns(tuple(example.extra)) and (options := options_of(example)):
+        return options
+    texts = [text.strip() for text in texts_in(example.extra[key])]
+    was_the_input = key == "original_input" and isinstance(example.extra[key], str)
+    is_part = was_the_input or column_name(key) in _PARTS_OF_A_QUESTION
+    return [text for text in texts if text and (is_part or _PROSE.search(text))]
 
 
 def _deciding_columns(task: Task) -> list[str]:
@@ -180,7 +183,7 @@ def _exempt(task: Task) -> set[str]:
 def _scorer_source(task: Task) -> str:
     """The scorers' settings with the files that they name, such as a rubric or a Python function."""
     settings = [scorer for scorer in task.spec.scorers if isinstance(scorer, dict)]
-    texts = [text for scorer in settings for key, value in scorer.items() if key != "type" for text in _texts(value)]
+    texts = [text for scorer in settings for key, value in scorer.items() if key != "type" for text in texts_in(value)]
     sources = [msgspec.json.encode(texts).decode()]
     for text in texts:
         try:
@@ -188,11 +191,3 @@ def _scorer_source(task: Task) -> str:
         except (OSError, ValueError, RuntimeError):
             continue
     return "\n".join(sources)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from _texts(inner)
