@@ -27,6 +27,12 @@ def cases(n):
         "f1": ({"expected": f"the house at number {n}"}, f"A house at number {given}."),
         "number": ({"expected": f"#### {n}"}, f"{WORKING}The answer is {given}."),
         "choice": ({"expected": "ABCD"[n % 4]}, f"The answer is **({'ABCD'[given % 4]})**."),
+        "label": ({"expected": f"intent_{n % 77}"}, f"intent_{given % 77}"),
+        "spans": ({"expected": {"city": "Oslo", "nights": n}}, json.dumps({"city": "Oslo", "nights": given})),
+        "chrf": (
+            {"expected": f"Das Haus mit der Nummer {n} steht leer."},
+            f"Das Haus mit der Nummer {given} steht leer.",
+        ),
         "fields": ({"expected": order}, json.dumps({**order, "total": given})),
         "tool_calls": ({"expected": [call], "tools": [{"function": TIMER}]}, f"<tool_call>{called}</tool_call>"),
     }

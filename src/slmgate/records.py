@@ -19,6 +19,8 @@ FinishReason = Literal["stop", "length", "context_overflow", "content_filter", "
 OVERALL = "overall"
 INCIDENT = "incident"
 SCORE = "score"
+CORPUS_METRICS = "corpus_metrics"  # In a scorer's manifest, the formula of each of its corpus metrics.
+EACH_CLASS = ".*"  # The end of a corpus metric's name that stands for one metric for each class.
 
 
 class Example(Struct, frozen=True, omit_defaults=True):
@@ -139,19 +141,24 @@ Dialogue = Generator[list[Request], list[Generation], _Result]
 
 
 class Score(Struct, frozen=True):
-    """A scorer's verdict. `failure` names the kind of fault in a word or two; `reason` tells this instance."""
+    """A scorer's verdict. `failure` names the kind of fault in a word or two; `reason` tells this instance.
+
+    `counts` are what the scorer's corpus metrics sum over the examples. `hits.spam` is a count of the class `spam`.
+    """
 
     value: float
     extracted: Any = None
     reason: str | None = None
     failure: str | None = None
     details: dict[str, float] = {}
+    counts: dict[str, float] = {}
 
 
 class Outcome(Struct, frozen=True):
     """An example in a run: one generation to a repeat, and each metric's mean over them.
 
-    An example that could not be scored has no scores, and `error` says why.
+    An example that could not be scored has no scores, and `error` says why. `counts` holds each scorer's counts
+    for its corpus metrics, under the scorer's name or type.
     """
 
     example: Example
@@ -161,6 +168,7 @@ class Outcome(Struct, frozen=True):
     reason: str | None = None
     failure: str | None = None
     error: str | None = None
+    counts: dict[str, dict[str, float]] = {}
 
     @property
     def output(self) -> str | None:

@@ -43,6 +43,9 @@ CASES = {
     "exact": ("exact", {}, WORDS | st.just(51.0), WORDS),
     "normalized": ({"type": "exact", "normalize": True}, {}, WORDS, WORDS),
     "f1": ("f1", {}, WORDS, WORDS),
+    "label": ({"type": "label", "labels": ["yes", "no", "51"]}, {}, WORDS, WORDS),
+    "chrf": ({"type": "chrf", "word_order": 2}, {}, WORDS, st.builds("{}  {}".format, WORDS, WORDS)),
+    "spans": ("spans", {"input": "yes 1"}, objects("ntlx"), as_json(objects("ntlx")) | phrases("O|B-t|t: yes")),
     "word": ({"type": "check", "match": "word"}, {}, WORDS, WORDS),
     "regex": ("check", {"check": "regex"}, st.sampled_from(["(?-i:Yes)", "ss", "é$"]), WORDS),
     "number": (

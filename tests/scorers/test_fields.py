@@ -138,7 +138,7 @@ def test_each_nested_field_has_a_metric():
     given = {"to": {"city": "Köln", "zip": "53111"}, "items": [{"sku": "a", "price": "2,50"}], "note": "x"}
     assert outcome(fields(**{"items.price": GERMAN}), gold, json.dumps(given)).scores == {
         **dict.fromkeys(["score", "field.to", "field.to.city"], 0),
-        **dict.fromkeys(["json_valid", "field.to.zip", "field.items", "field.note"], 1),
+        **dict.fromkeys(["json_valid", "field.to.zip", "field.items", "items.items", "field.note"], 1),
     }
     assert outcome("fields", gold, json.dumps({**gold, "to": None})).scores["field.to.zip"] == 0
 

@@ -11,7 +11,8 @@ from support.scoring import example, tool
 
 from slmgate.plugins import plugin_names
 from slmgate.records import Generation, digest
-from slmgate.scorers.base import Context, Unscored
+from slmgate.runs.rounds import play
+from slmgate.scorers.base import Answer, Context, Unscored
 from slmgate.scorers.loading import load_scorer
 from slmgate.scorers.text import answer_of
 
@@ -21,6 +22,9 @@ CALLS = example([{"name": "f", "arguments": {"a": 1}}], tools=[tool("f", a="inte
 CASES = {
     "exact": ({"type": "exact", "normalize": True}, example("yes")),
     "f1": ("f1", example("the answer is yes")),
+    "label": ({"type": "label", "labels": ["yes", "A", "12"]}, example("yes")),
+    "spans": ("spans", example({"n": 12, "t": "yes"}, "12 yes")),
+    "chrf": ("chrf", example("the answer is yes")),
     "check": ("check", example(check={"type": "word", "value": ["12", "a"]})),
     "number": ("number", example(12)),
     "choice": ("choice", example("A")),
@@ -80,9 +84,13 @@ FINGERPRINTS = {
     ("check", 2): "6b3f2f10a740",
     ("number", 2): "265aae93945f",
     ("choice", 2): "4435e4901765",
-    ("fields", 2): "c9b1eb8ef5b7",
+    ("fields", 2): "141ac171a101",
     ("tool_calls", 2): "f044f6855a88",
     ("python", 2): "3d086aa2b071",
+    ("judge", 2): "928c5a3123d5",
+    ("label", 1): "c798dd447afb",
+    ("spans", 1): "3b7a20e81941",
+    ("chrf", 1): "c87c45f6fbb9",
 }
 
 
@@ -98,7 +106,7 @@ def graders(tmp_path_factory):
 
         def grade(text):
             if name == "judge":
-                return scorer.graded(Generation(text))
+                return play([scorer.grade(case, Answer(""), "")], lambda _: [Generation(text)])[0]
             answer = answer_of(Generation(text))
             return scorer.score(case, answer) if hasattr(answer, "text") else answer
 

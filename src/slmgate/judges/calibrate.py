@@ -21,6 +21,7 @@ from slmgate.results.judging import Calibration, Sheet
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
 from slmgate.runs.project import Project
+from slmgate.runs.prompts import prompted
 from slmgate.runs.tasks import Task
 from slmgate.scorers.base import Answer, Context
 from slmgate.scorers.loading import load_scorer, type_of
@@ -68,8 +69,10 @@ def judge_sheet(
         if pairwise and len(models) != 2:
             raise UsageError(f"A pairwise sheet needs two models, not {len(models)}.")
         opened = [project.model(model) for model in models]
-        answers = zip(task.examples, *(_answers(model, task) for model in opened), strict=True)
-        rows = {row["id"]: row for example, *texts in answers for row in _rows(example, texts, pairwise)}
+        examples = map(prompted(task) or (lambda example: example), task.examples)
+        keys = sorted({key for judge in judges for key in judge.rubric.extra_keys})
+        answers = zip(examples, *(_answers(model, task) for model in opened), strict=True)
+        rows = {row["id"]: row for example, *texts in answers for row in _rows(example, keys, texts, pairwise)}
     if not rows:
         raise UsageError(f"There is nothing to label: the answers are {'the same or ' * pairwise}empty.")
     write_table(path, [rows[name] for name in sorted(rows)])
@@ -109,7 +112,7 @@ def _on_trial(project: Project, model: str, labels: Labels) -> Judge:
 
 
 def _judged(judge: Judge, model: Model, labels: Labels) -> list[Judged]:
-    rows = labels.to_judge(judge.settings.mode)
+    rows = labels.to_judge(judge.settings.mode, judge.rubric.extra_keys)
     verdicts: Sequence[tuple[Verdict, ...]]
     if judge.pairwise:
         verdicts = ask_both_orders(judge, model, [(example, first, second) for example, (first, second), _ in rows])
@@ -136,9 +139,10 @@ def _answers(model: Model, task: Task) -> list[str]:
     return [judged_text(answer) if isinstance(answer, Answer) else "" for answer in map(answer_of, generations)]
 
 
-def _rows(example: Example, texts: list[str], pairwise: bool) -> Iterator[dict[str, Any]]:
+def _rows(example: Example, keys: list[str], texts: list[str], pairwise: bool) -> Iterator[dict[str, Any]]:
     """An id is the hash of what its row shows, so neither it nor the order of ids tells the model."""
     asked = {"input": input_text(example), "expected": "" if example.expected is None else as_text(example.expected)}
+    asked |= {key: as_text(example.extra.get(key, "")) for key in keys}
     distinct = sorted(set(filter(None, texts)), key=lambda text: draw(example.id, text))
     if pairwise:
         shown = [{"output_a": distinct[0], "output_b": distinct[1]}] if len(distinct) == 2 else []

@@ -1,8 +1,11 @@
 """Reads people's labels, and any verdicts recorded beside them."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from slmgate.data.chat import read_messages
 from slmgate.data.examples import spelled
@@ -76,8 +79,11 @@ class Labels:
             items.append(Judged(human, verdict, next(iter(swapped), None), tuple(map(len, row.answers))))
         return items, mode
 
-    def to_judge(self, mode: Mode) -> list[tuple[Example, tuple[str, ...], str]]:
-        """Each row's example, answers and label. A row that repeats another's question and answers is left out."""
+    def to_judge(self, mode: Mode, keys: Sequence[str] = ()) -> list[tuple[Example, tuple[str, ...], str]]:
+        """Each row's example, answers and label. A row that repeats another's question and answers is left out.
+
+        `keys` are the further columns that the rubric uses.
+        """
         found = {}
         for row in self.rows:
             human = _SPELLINGS[mode].get(row.label("human"))
@@ -88,8 +94,10 @@ class Labels:
             if len(row.answers) != len(needed) or not row.values.get("input"):
                 cause = f"a {mode} judge needs the columns input, {', '.join(needed)} and human."
                 raise row_error(self.path, row.line, cause)
-            example = self._example(row)
-            found[as_text(example.input), row.answers, human] = (example, row.answers, human)
+            if lacking := [key for key in keys if column_name(key) not in row.values]:
+                raise row_error(self.path, row.line, f"the rubric uses `{lacking[0]}`, and the row has no such column.")
+            example = replace(self._example(row), extra={key: row.values[column_name(key)] for key in keys})
+            found[as_text([example.input, example.extra]), row.answers, human] = (example, row.answers, human)
         return list(found.values())
 
     def _example(self, row: Labelled) -> Example:

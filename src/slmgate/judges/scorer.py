@@ -8,9 +8,10 @@ import msgspec
 from msgspec import Meta
 
 from slmgate.hashing import hashed
+from slmgate.judges.rubric import Rubric
 from slmgate.records import Decoding, Dialogue, Example, Generation, Request, Score, digest
 from slmgate.scorers.asking import AskingScorer
-from slmgate.scorers.base import Answer, ScorerSettings, Unscored
+from slmgate.scorers.base import Answer, Context, ScorerSettings, Unscored
 from slmgate.scorers.json_text import NoJsonError, find_json
 from slmgate.scorers.text import answer_of, as_text, input_text, shown
 
@@ -21,6 +22,8 @@ PASS, FAIL = "pass", "fail"
 FIRST, SECOND, TIE = "A", "B", "tie"
 VERDICTS = {"rubric": (PASS, FAIL), "pairwise": (FIRST, SECOND, TIE)}
 PAIRWISE_MAX_CHARS = 4000
+# Raising this voids every stored calibration. Do so only if the same sheet and replies would give other verdicts.
+INSTRUMENT_VERSION = 1
 
 _TASKS = {
     "rubric": "Decide whether the answer to the request meets the rubric: pass if it does, fail if it does not.",
@@ -60,9 +63,13 @@ class JudgeSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class Judge(AskingScorer):
-    version = 1
+    version = 2
     Settings = JudgeSettings
     settings: JudgeSettings
+
+    def __init__(self, settings: JudgeSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self.rubric = Rubric(settings.rubric.strip(), context.place / "rubric")
 
     @property
     def model(self) -> str:
@@ -79,18 +86,25 @@ class Judge(AskingScorer):
     def instrument(self) -> dict[str, Any]:
         """All but the model that decides a verdict."""
         return {
-            "version": self.version,
+            "version": INSTRUMENT_VERSION,
             "mode": self.settings.mode,
-            "prompt": self._system(),
+            "prompt": self._system(self.rubric.text),
             "decoding": msgspec.to_builtins(hashed(self.settings.decoding)),
             "max_chars": self.max_chars,
+            **({"rubric_keys": self.rubric.keys} if self.rubric.keys else {}),
         }
 
     def manifest(self) -> dict[str, Any]:
-        return {"type": self.settings.type, "name": self.settings.name, "main": self.settings.main, **self.instrument()}
+        named = {"type": self.settings.type, "name": self.settings.name, "main": self.settings.main}
+        return {**named, **self.instrument(), "version": self.version}
+
+    def validate(self, example: Example) -> None:
+        self.rubric.filled(example)
 
     def request(self, example: Example, answers: Sequence[str], task: str = "") -> Request:
         """Asks about one answer, or about two in the order given."""
+        if self.context.prompted:
+            example = self.context.prompted(example)
         parts = {"request": input_text(example)}
         if example.expected not in (None, ""):
             parts["reference"] = as_text(example.expected)
@@ -99,7 +113,8 @@ class Judge(AskingScorer):
         # No text can hold its own hash, so none can close its fence.
         seal = digest(sorted(parts.values()))[:10]
         fenced = (f"<{name} {seal}>\n{_defused(text)}\n</{name} {seal}>" for name, text in parts.items())
-        messages = [{"role": "system", "content": self._system()}, {"role": "user", "content": "\n\n".join(fenced)}]
+        system = self._system(_defused(self.rubric.filled(example)) if self.rubric.keys else self.rubric.text)
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": "\n\n".join(fenced)}]
         return Request(messages, self.settings.decoding, schema=self._schema(), task=task, example=example.id)
 
     def verdict(self, reply: Generation) -> Verdict:
@@ -128,12 +143,12 @@ class Judge(AskingScorer):
     def _capped(self, answer: str) -> str:
         return answer if self.max_chars is None or len(answer) <= self.max_chars else answer[: self.max_chars] + " […]"
 
-    def _system(self) -> str:
+    def _system(self, rubric: str) -> str:
         constrain = self.settings.constrain
         form, option = (_CONSTRAINED_FORM, '{{"verdict": "{}"}}') if constrain else (_REASONED_FORM, '"Verdict: {}"')
         options = ", ".join(map(option.format, VERDICTS[self.settings.mode]))
         task = _TASKS[self.settings.mode]
-        return _SYSTEM.format(task=task, rubric=self.settings.rubric.strip(), form=form.format(options=options))
+        return _SYSTEM.format(task=task, rubric=rubric, form=form.format(options=options))
 
     def _schema(self) -> dict[str, Any] | None:
         if not self.settings.constrain:

@@ -10,6 +10,7 @@ from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
 from slmgate.episodes.transcripts import output_of
 from slmgate.errors import UsageError
+from slmgate.gating.corpus import corpus_values
 from slmgate.lookback.listing import matching_runs
 from slmgate.lookback.trend import Trend
 from slmgate.progress import log, track
@@ -69,6 +70,7 @@ class _Subject:
 
     def outcomes_in(self, run: Run) -> list[Outcome]:
         self.metrics.update(*(outcome.scores for outcome in run.outcomes))
+        self.metrics.update(corpus_values(run))
         self.slices.update(*(outcome.example.slices for outcome in run.outcomes))
         return [
             outcome
@@ -111,8 +113,8 @@ class _TaskRuns:
         self.kinds = {s.get("type") for run in self.headers if run.manifest for s in run.manifest.scorers}
 
     def policy(self) -> Policy:
-        """Only a function of the user's can say that less is better, and only the config can load it."""
-        if self.configured and not self.scorer and (self.rescore or "python" in self.kinds):
+        """Some scorers say that less is better on a metric, and only the config can load them."""
+        if self.configured and not self.scorer and (self.rescore or self.kinds & {"python", "label", "check"}):
             return policy_of(self.project, whole_task(self.project, self.name))
         return task_policy(self.project.config, self.name, self.spec)
 
@@ -135,9 +137,11 @@ class _TaskRuns:
         return Task(self.name, spec, Place(), dataset, examples, "all", None, None, self.project.config.gate)
 
     def _scored(self, run: Run, scoring: Scoring) -> Run:
-        """With one scorer for all runs, their manifests no longer tell what scored them."""
+        """The run with new scores, and with a manifest that names the scorers that gave them."""
         outcomes = scoring.outcomes([o.example for o in run.outcomes], [o.generations for o in run.outcomes])
-        return replace(run, outcomes=outcomes, manifest=run.manifest and replace(run.manifest, scorers=[]))
+        return replace(
+            run, outcomes=outcomes, manifest=run.manifest and replace(run.manifest, scorers=scoring.manifest())
+        )
 
 
 def _relabelled(run: Run, task: Task) -> Run:

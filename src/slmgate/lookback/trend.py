@@ -6,9 +6,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
+from slmgate.gating.corpus import corpus_values
 from slmgate.gating.pairs import Pair, cluster_of
 from slmgate.gating.rows import findings
-from slmgate.records import Example, Outcome, Run
+from slmgate.records import SCORE, Example, Outcome, Run
 from slmgate.results.decision import Row
 from slmgate.results.history import Fall, Point
 
@@ -72,7 +73,7 @@ class Trend:
         return None
 
     def _point(self, run: Run, output: str | None) -> Point:
-        values = [outcome.scores[self.metric] for outcome in run.outcomes if self.metric in outcome.scores]
+        value, n = self._value(run)
         old, new = (self._before or run).manifest, run.manifest
         assert old and new
         return Point(
@@ -80,8 +81,8 @@ class Trend:
             model=run.model,
             task=run.task,
             time=run.time,
-            value=fmean(values) if values else None,
-            n=len(values),
+            value=value,
+            n=n,
             missing=sum(not outcome.scores for outcome in run.outcomes),
             dataset=run.dataset,
             dataset_changed=old.dataset_sha256 != new.dataset_sha256,
@@ -89,13 +90,20 @@ class Trend:
             output=output,
         )
 
+    def _value(self, run: Run) -> tuple[float | None, int]:
+        """The metric, and how many examples bear on it."""
+        if values := [outcome.scores[self.metric] for outcome in run.outcomes if self.metric in outcome.scores]:
+            return fmean(values), len(values)
+        measured = corpus_values(run).get(self.metric)
+        return (measured.candidate, measured.n) if measured else (None, 0)
+
     def _compare(self, point: Point, old: Run, new: Run, adjacent: bool) -> Row | None:
         """Over the examples that both runs scored, and that kept their question and label."""
-        earlier = {outcome.example.id: outcome for outcome in old.outcomes if self.metric in outcome.scores}
+        earlier = {outcome.example.id: outcome for outcome in old.outcomes if self._bears(outcome)}
         shared = [
             (self._bare(before), self._bare(after))
             for after in new.outcomes
-            if self.metric in after.scores
+            if self._bears(after)
             and (before := earlier.get(after.example.id))
             and _meaning(before.example) == _meaning(after.example)
         ]
@@ -106,15 +114,23 @@ class Trend:
         pair = Pair(
             replace(old, outcomes=olds), replace(new, outcomes=news), policy, cluster=self.cluster and "cluster"
         )
-        row = next(finding.row for finding in findings([pair]) if finding.row.metric == self.metric)
+        row = next((finding.row for finding in findings([pair]) if finding.row.metric == self.metric), None)
+        if row is None or row.delta is None:
+            return None
         row = replace(row, slice=self.slice, critical=False)
         self._looks.append(_Look(point, old.id, row, adjacent))
         return row
 
+    def _bears(self, outcome: Outcome) -> bool:
+        return self.metric in outcome.scores or bool(outcome.counts)
+
     def _bare(self, outcome: Outcome) -> Outcome:
         """With no other metric and no slice, a pair gives the one row that is wanted."""
         extra = {"cluster": cluster_of(outcome.example, self.cluster)} if self.cluster else {}
-        return Outcome(Example(outcome.example.id, extra=extra), scores={self.metric: outcome.scores[self.metric]})
+        example = Example(outcome.example.id, extra=extra)
+        if self.metric in outcome.scores:
+            return Outcome(example, scores={self.metric: outcome.scores[self.metric]})
+        return Outcome(example, scores={SCORE: outcome.scores[SCORE]}, counts=outcome.counts)
 
 
 def _meaning(example: Example) -> object:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from slmgate.config.loading import load_config
 from slmgate.episodes.transcripts import output_of
@@ -15,8 +15,12 @@ from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample,
 from slmgate.runs.options import RunOptions
 from slmgate.runs.project import Project
 from slmgate.scorers.confusion import confusion
+from slmgate.scorers.text import ran_on
 from slmgate.stats.intervals import wilson
 from slmgate.store.store import Store
+
+if TYPE_CHECKING:
+    from slmgate.stats.corpus import Measured
 
 
 def run(*models: str | Path, **options: Unpack[RunOptions]) -> RunReport:
@@ -68,6 +72,7 @@ def summarize(run: Run) -> RunSummary:
             by_slice[name].append(outcome)
     errors = [outcome.error or "no score" for outcome in run.outcomes if not outcome.scores]
     endings = Counter(generation.finish_reason for outcome in run.outcomes for generation in outcome.generations)
+    corpus = _corpus_values(run)
     return RunSummary(
         id=run.id,
         model=run.model,
@@ -81,12 +86,23 @@ def summarize(run: Run) -> RunSummary:
         context_overflows=endings["context_overflow"],
         generated=run.generated,
         reused=run.reused,
-        metrics={metric: fmean(values) for metric, values in by_metric.items()},
+        metrics={metric: fmean(values) for metric, values in by_metric.items()}
+        | {metric: value.candidate for metric, value in corpus.items()},
         slices=[_slice_score(*named) for named in [(OVERALL, run.outcomes), *sorted(by_slice.items())]],
         failures=dict(Counter(outcome.failure for outcome in run.outcomes if outcome.failure).most_common()),
         confusion=confusion(run.outcomes),
         manifest=run.manifest,
+        ran_on=sum(ran_on(generation) for outcome in run.outcomes for generation in outcome.generations),
+        class_metrics=[metric for metric, value in corpus.items() if value.of_class],
     )
+
+
+def _corpus_values(run: Run) -> dict[str, "Measured"]:
+    if not any(outcome.counts for outcome in run.outcomes):
+        return {}  # Most runs then need no NumPy.
+    from slmgate.gating.corpus import corpus_values
+
+    return corpus_values(run)
 
 
 def _slice_score(name: str, outcomes: Sequence[Outcome]) -> SliceScore:

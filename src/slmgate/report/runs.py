@@ -16,6 +16,7 @@ from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample
 _MOST_SLICES = 25
 _MOST_CONFUSIONS = 8
 _MOST_EXAMPLES = 5
+_MOST_CLASSES = 6
 
 
 def show_runs(report: RunReport) -> None:
@@ -65,8 +66,15 @@ def _show_summary(run: RunSummary) -> None:
 def _remarks(run: RunSummary) -> Iterator[tuple[str, str]]:
     if len(run.slices) - 1 > _MOST_SLICES:
         yield f"The lowest {_MOST_SLICES} of {len(run.slices) - 1} slices; --json has all.", "dim"
-    if details := [f"{name} {wording.percent(mean)}" for name, mean in run.metrics.items() if name != SCORE]:
+    shown = {name: f"{name} {wording.percent(value)}" for name, value in run.metrics.items()}
+    if details := [text for name, text in shown.items() if name not in (SCORE, *run.class_metrics)]:
         yield "Metrics: " + ", ".join(details), ""
+    if lowest := sorted(run.class_metrics, key=run.metrics.__getitem__)[:_MOST_CLASSES]:
+        rest = len(run.class_metrics) - len(lowest)
+        yield (
+            "Lowest by class: " + ", ".join(map(shown.__getitem__, lowest)) + f"; {rest:,} more in --json" * (rest > 0),
+            "",
+        )
     if held := [f"{kind.kind} {kind.held:,} of {kind.n:,}" for kind in run.robustness]:
         yield "Right answers that hold in a variant: " + ", ".join(held), ""
     if run.failures:
@@ -76,6 +84,11 @@ def _remarks(run: RunSummary) -> Iterator[tuple[str, str]]:
         yield f"  {n:,} expected {wording.shorten(gold, 40)}, got {wording.shorten(said, 40)}", "dim"
     if run.cut_off:
         yield f"Cut off at the token limit: {wording.count(run.cut_off, 'output')}.", "yellow"
+    if run.ran_on:
+        yield (
+            f"{wording.count(run.ran_on, 'output')} ran on to a new question. A `stop` text can end them sooner.",
+            "yellow",
+        )
     if run.context_overflows:
         yield f"Too long for the context, and scored 0: {wording.count(run.context_overflows, 'prompt')}.", "yellow"
     if run.manifest and run.manifest.model.pinned != "verified":

@@ -31,7 +31,11 @@ class Holding(Struct, frozen=True, kw_only=True):
 
 
 class RunSummary(Struct, frozen=True, kw_only=True):
-    """`errors` counts the examples with no score. They are in `n`, and in no mean."""
+    """`errors` counts the examples with no score. They are in `n`, and in no mean.
+
+    `ran_on` counts the outputs that go on to a question of their own. `class_metrics` names those of `metrics` that
+    are of one class.
+    """
 
     id: str
     model: str
@@ -51,6 +55,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     confusion: dict[str, dict[str, int]] | None
     manifest: Manifest | None
     robustness: list[Holding] = []
+    ran_on: int = 0
+    class_metrics: list[str] = []
 
 
 class RunReport(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from slmgate.config.loading import overridden
 from slmgate.data.columns import RAW_INPUT
 from slmgate.data.loading import load_dataset
@@ -52,6 +54,22 @@ def build_requests(prompting: Prompting, task: Task, examples: Sequence[Example]
             for n in range(prompting.repeats)
         ]
     return requests
+
+
+def prompted(task: Task) -> Callable[[Example], Example] | None:
+    """Gives an example the input that the task makes of it, without few-shot examples. None if that is its own."""
+    if task.spec.system is None and task.spec.prompt is None:
+        return None
+    word = _wording(task.spec.prompt, task.place)
+    instruction = [{"role": "system", "content": task.spec.system}] if task.spec.system else None
+
+    def with_prompt(example: Example) -> Example:
+        own_instruction, turns = _turns(example, word)
+        messages = [*(instruction or own_instruction), *turns]
+        is_one_text = len(messages) == 1 and isinstance(example.input, str)
+        return replace(example, input=messages[0]["content"] if is_one_text else messages)
+
+    return with_prompt
 
 
 def _check_not_empty(turns: list[Message], example: Example, task: Task) -> None:

@@ -8,12 +8,15 @@ import msgspec
 
 from slmgate.errors import ConfigError, DataError
 from slmgate.hashing import hashed
-from slmgate.records import SCORE, Example, Generation, Identity, Outcome, Score
+from slmgate.records import CORPUS_METRICS, SCORE, Example, Generation, Identity, Outcome, Score, digest
+from slmgate.runs.counting import Counting
 from slmgate.runs.model import Model
+from slmgate.runs.prompts import prompted
 from slmgate.runs.rounds import play
 from slmgate.runs.tasks import Task
 from slmgate.scorers.asking import AskingScorer
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
+from slmgate.scorers.confusion import recurring_labels
 from slmgate.scorers.loading import load_scorers
 from slmgate.scorers.text import answer_of
 from slmgate.scorers.validity import Validity
@@ -24,7 +27,9 @@ class Scoring:
 
     def __init__(self, task: Task, model: Callable[[str], Model]) -> None:
         self._task = task
-        context = Context(task.place / "scorers", task.schema, task.spec.allow_wrapping, task.dataset.examples)
+        context = Context(
+            task.place / "scorers", task.schema, task.spec.allow_wrapping, task.dataset.examples, prompted(task)
+        )
         self._scorers = load_scorers(task.spec.scorers, context)
         self.asking = [scorer for scorer in self._scorers if isinstance(scorer, AskingScorer)]
         self._models = {scorer: model(scorer.model) for scorer in self.asking}
@@ -34,11 +39,25 @@ class Scoring:
         self.metrics: set[str] = set()
         # For each scorer, the metrics under which its value (`score`) and each of its details are told.
         self._names: dict[Scorer, dict[str, list[str]]] = {}
+        self._counting: dict[Scorer, Counting] = {}
         for scorer in self._scorers:
-            self._name_metrics(scorer, self._details(scorer))
+            self._name_metrics(scorer, self._details(scorer) | scorer.corpus_metrics().keys())
+            if scorer.corpus_metrics():
+                self._counting[scorer] = Counting(
+                    scorer, {own: told[0] for own, told in self._names[scorer].items() if told}
+                )
         self.lower_is_better = {
             metric for s in self._scorers for own in s.lower_is_better() for metric in self._names[s].get(own, ())
         }
+
+    @cached_property
+    def class_metrics(self) -> set[str]:
+        """The metrics of single classes, such as `recall.spam`."""
+        examples = self._task.dataset.examples
+        named = (counting.class_metrics(examples) for counting in self._counting.values())
+        return set().union(
+            *named, (f"recall.{label}" for label in recurring_labels([e.expected for e in examples]) or ())
+        )
 
     def metrics_of(self, scorer: Scorer) -> list[str]:
         """The metrics that hold the scorer's value."""
@@ -49,6 +68,12 @@ class Scoring:
         for scorer, manifest in zip(self._scorers, manifests, strict=True):
             if scorer in self._identities:
                 manifest["model"] = hashed(self._identities[scorer])
+                if (
+                    scorer.context.prompted
+                ):  # A model may have a prompt of its own, and the judge still sees the task's.
+                    manifest["task_prompt_sha256"] = digest([self._task.spec.system, self._task.spec.prompt])
+            if scorer in self._counting:
+                manifest[CORPUS_METRICS] = self._counting[scorer].formulas
         # As they are once stored and read again, so that the two compare equal.
         return msgspec.json.decode(msgspec.json.encode(manifests), type=list[dict[str, Any]])
 
@@ -110,17 +135,22 @@ class Scoring:
             for example, answer in answers
         ]
 
-    def _worst(self, scorer: Scorer, example: Example, unanswered: Score) -> Score:
+    def _worst(self, scorer: Scorer, example: Example, unanswered: Score) -> Score | Unscored:
         """No answer earns nothing, which is 1 where a metric counts faults."""
         names = self._names[scorer]
         worst = {own: float(any(map(self._counts_faults, names[own]))) for own in (SCORE, *scorer.details(example))}
-        return Score(worst.pop(SCORE), None, unanswered.reason, unanswered.failure, worst)
+        # An empty answer still has a gold to count.
+        empty = _guarded(scorer, example, Answer("")) if scorer in self._counting else unanswered
+        if isinstance(empty, Unscored):
+            return empty
+        return Score(worst.pop(SCORE), None, unanswered.reason, unanswered.failure, worst, empty.counts)
 
     def _counts_faults(self, metric: str) -> bool:
         return metric in self.lower_is_better or self._task.policy.sign(metric) < 0
 
     def _outcome(self, example: Example, repeats: list[Generation], results: list[list[Score | Unscored]]) -> Outcome:
         totals: dict[str, float] = {}
+        counts: dict[str, dict[str, float]] = {}
         extracted = reason = failure = None
         for scorer, scores in zip(self._single, results, strict=True):
             names = self._names[scorer]
@@ -136,9 +166,13 @@ class Scoring:
                     extracted = score.extracted
                 if reason is None and score.reason:
                     reason, failure = _blame(score, repeats[index])
+            if counting := self._counting.get(scorer):
+                if isinstance(mean := counting.mean([score for score in scores if isinstance(score, Score)]), Unscored):
+                    return Outcome(example, repeats, error=mean.error)
+                counts[counting.source] = mean
         if len(repeats) > 1:
             totals = {metric: total / len(repeats) for metric, total in totals.items()}
-        return Outcome(example, repeats, totals, extracted, reason, failure)
+        return Outcome(example, repeats, totals, extracted, reason, failure, counts=counts)
 
 
 def _guarded(scorer: Scorer, example: Example, answer: Answer) -> Score | Unscored:

@@ -1,6 +1,6 @@
 """What a scorer is. Built-in ones and a plugin's alike extend `Scorer`."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -25,12 +25,16 @@ class Unscored(Struct, frozen=True):
 
 
 class Context(Struct, frozen=True):
-    """Where a scorer was named, what its task asks of JSON, and the whole dataset."""
+    """Where a scorer was named, what its task asks of JSON, and the whole dataset.
+
+    `prompted` gives an example with its input as the task's `system` and `prompt` word it, if the task has either.
+    """
 
     place: Place = Place()
     schema: dict[str, Any] | None = None
     allow_wrapping: bool = False
     examples: Sequence[Example] = ()
+    prompted: Callable[[Example], Example] | None = None
 
     def read(self, written: str) -> bytes:
         """A file that the scorer's settings name."""
@@ -77,8 +81,12 @@ class Scorer:
         """The names in `Score.details` for this example, whatever the answer."""
         return ()
 
+    def corpus_metrics(self) -> Mapping[str, str]:
+        """Each metric's formula over the sums of `Score.counts`. A name that ends in `.*` gives one for each class."""
+        return {}
+
     def lower_is_better(self) -> Iterable[str]:
-        """The details that count faults, with `score` for the value itself."""
+        """The details and corpus metrics that count faults, with `score` for the value itself."""
         return ()
 
     def manifest(self) -> dict[str, Any]:

@@ -2,13 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from slmgate.records import Outcome
-from slmgate.scorers.text import as_text, normalized
+from slmgate.scorers.text import normalized, spellings
 
 OTHER = "(other)"
 MAX_LABELS = 200
 MAX_LABEL_CHARACTERS = 80
+
+
+def recurring_labels(golds: Sequence[Any], *, in_a_sample: bool = False) -> list[str] | None:
+    """The golds as text, if they are a few labels that recur. In a sample of a dataset, few of them may recur."""
+    if not all(isinstance(gold, str | int | float) for gold in golds):
+        return None
+    labels = [spellings(gold)[0] for gold in golds]
+    are_few = 2 <= len(set(labels)) <= min(MAX_LABELS, len(labels) if in_a_sample else len(labels) / 2)
+    return labels if are_few and max(map(len, labels)) <= MAX_LABEL_CHARACTERS else None
 
 
 def confusion(outcomes: Sequence[Outcome]) -> dict[str, dict[str, int]] | None:
@@ -16,12 +26,10 @@ def confusion(outcomes: Sequence[Outcome]) -> dict[str, dict[str, int]] | None:
     scored = [outcome for outcome in outcomes if outcome.scores]
     if {type(outcome.extracted) for outcome in scored} - {type(None)} != {str}:
         return None
-    if not all(isinstance(outcome.example.expected, str | int) for outcome in scored):
+    if (golds := recurring_labels([outcome.example.expected for outcome in scored])) is None:
         return None
-    pairs = Counter((as_text(outcome.example.expected).strip(), outcome.extracted) for outcome in scored)
-    labels = sorted({expected for expected, _ in pairs})
-    if not 2 <= len(labels) <= min(MAX_LABELS, len(scored) / 2) or max(map(len, labels)) > MAX_LABEL_CHARACTERS:
-        return None
+    pairs = Counter(zip(golds, (outcome.extracted for outcome in scored), strict=True))
+    labels = sorted(set(golds))
     by_form = {normalized(label): label for label in labels}
     table: dict[str, Counter[str]] = {label: Counter() for label in labels}
     for (expected, given), count in pairs.items():

@@ -35,7 +35,9 @@ class Fields(Validity):
         self._matcher.validate(_gold(example))
 
     def details(self, example: Example) -> Iterable[str]:
-        return [*super().details(example), *(f"field.{path}" for path in self._paths(_gold(example)))]
+        gold = _gold(example)
+        fields = (f"field.{path}" for path in self._paths(gold))
+        return [*super().details(example), *fields, *(_items(path) for path, _, _ in self._lists(gold, None))]
 
     def _canonical_value(self, value: Any) -> str:
         return self._matcher.canonical(value)
@@ -46,6 +48,8 @@ class Fields(Validity):
         details = validity.details
         for path in self._paths(gold):
             details[f"field.{path}"] = float(not faults or not any(_touches(fault, path) for fault in faults))
+        for path, wanted, given in self._lists(gold, validity.extracted):
+            details[_items(path)] = self._matcher.share_right(wanted, given, path) if faults else 1.0
         if not faults:
             return Score(1.0, validity.extracted, validity.reason, validity.failure, details)
         reason = "; ".join(filter(None, [*map(str, faults[:_FAULTS_TOLD]), validity.reason]))
@@ -59,6 +63,15 @@ class Fields(Validity):
                     yield inner
                     if isinstance(value, dict):
                         yield from self._paths(value, inner)
+
+    def _lists(self, gold: Any, given: Any, path: str = "") -> Iterator[tuple[str, list[Any], Any]]:
+        """Each outermost list of the gold, with its path and what the answer has there."""
+        if isinstance(gold, list):
+            yield path, gold, given
+        elif isinstance(gold, dict) and not is_choice(gold):
+            for key, value in gold.items():
+                if isinstance(value, dict | list) and not self._matcher.ignores(inner := joined(path, key)):
+                    yield from self._lists(value, given.get(key) if isinstance(given, dict) else None, inner)
 
     def _reject_unknown_fields(self, examples: Sequence[Example]) -> None:
         """A misspelt name would leave its field to the exact comparator in silence."""
@@ -89,6 +102,10 @@ def _gold(example: Example) -> Any:
     if gold is None:
         raise ValueError(f"`expected` is {shown(example.expected)}, not a JSON object or list")
     return gold
+
+
+def _items(path: str) -> str:
+    return f"items.{path}" if path else "items"
 
 
 def _every_path(gold: Any, path: str = "") -> Iterator[str]:

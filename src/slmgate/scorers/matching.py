@@ -1,5 +1,6 @@
 """Compares a JSON value with its gold, part by part. Fields and tool arguments share it."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,12 @@ def pair_off(golds: Sequence[Any], givens: Sequence[Any], fits: Callable[[Any, A
     required = sum(not _optional(gold) for gold in golds)
     if not required <= len(givens) <= len(golds):
         return False
+    seats = _seated(golds, givens, fits)
+    return len(seats) == len(givens) and sum(not _optional(golds[gold]) for gold in seats) == required
+
+
+def _seated(golds: Sequence[Any], givens: Sequence[Any], fits: Callable[[Any, Any], bool]) -> list[int]:
+    """The golds of a largest pairing, with as many required ones as can be."""
     fitting = [[index for index, given in enumerate(givens) if fits(gold, given)] for gold in golds]
     owners: dict[int, int] = {}
 
@@ -73,7 +80,7 @@ def pair_off(golds: Sequence[Any], givens: Sequence[Any], fits: Callable[[Any, A
         return False
 
     required_first = sorted(range(len(golds)), key=lambda index: _optional(golds[index]))
-    return all(seat(gold, set()) or _optional(golds[gold]) for gold in required_first) and len(owners) == len(givens)
+    return [gold for gold in required_first if seat(gold, set())]
 
 
 def _optional(gold: Any) -> bool:
@@ -141,6 +148,16 @@ class Matcher:
         form = comparator.canonical(given)
         # A number or a date that was read is no object of the answer.
         return f"<{_json(form)[1:-1]}>" if isinstance(form, dict) else _json(form)
+
+    def share_right(self, gold: list[Any], given: Any, path: str) -> float:
+        """The share of a list's items that are right, in any order. A missing or an extra item is a wrong one."""
+        if not isinstance(given, list):
+            return 0.0
+        above = (path[: dot.start()] for dot in re.finditer(r"\.|$", path))
+        inherited = next(filter(None, map(self._comparators.get, [*above][::-1])), None)
+        seats = _seated(gold, given, lambda one, item: self.matches(one, item, path, inherited))
+        wanted = sum(index in seats or not _optional(one) for index, one in enumerate(gold))
+        return len(seats) / max(wanted, len(given)) if wanted or given else 1.0
 
     def matches(self, gold: Any, given: Any, path: str = "", inherited: Comparator | None = None) -> bool:
         return next(self.faults(gold, given, path, inherited), None) is None

@@ -21,19 +21,25 @@ _WORDS = ("extracted", "reason", "failure")
 
 
 class PythonSettings(ScorerSettings, frozen=True, kw_only=True):
-    """`function` is `FILE.py:NAME`. `files` are the others that it depends on."""
+    """`function` is `FILE.py:NAME`. `files` are the others that it depends on.
+
+    `corpus_metrics` gives each such metric's formula over the `counts` that the function returns.
+    """
 
     function: str
     files: tuple[str, ...] = ()
     details: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
     lower_is_better: tuple[str, ...] = ()
+    corpus_metrics: dict[Annotated[str, Meta(min_length=1)], str] = {}
 
     def __post_init__(self) -> None:
         if not self.function.rpartition(":")[0].endswith(".py"):
             raise ValueError("`function` must be like scorers.py:grade")
         if taken := {SCORE, *_WORDS}.intersection(self.details):
             raise ValueError(f"{min(taken)!r} cannot be the name of a detail")
-        if unknown := set(self.lower_is_better) - {SCORE, *self.details}:
+        if twice := {SCORE, *self.details}.intersection(self.corpus_metrics):
+            raise ValueError(f"{min(twice)!r} cannot be the name of a corpus metric too")
+        if unknown := set(self.lower_is_better) - {SCORE, *self.details, *self.corpus_metrics}:
             raise ValueError(f"`lower_is_better` names {min(unknown)!r}, which is neither `score` nor in `details`")
 
 
@@ -51,10 +57,14 @@ class Python(Scorer):
         self._function = self._load(file, sources[0])
 
     def manifest(self) -> dict[str, Any]:
-        return {**super().manifest(), "function": self._name, "files": self._hashes}
+        settings = {key: value for key, value in super().manifest().items() if key != "corpus_metrics"}
+        return {**settings, "function": self._name, "files": self._hashes}
 
     def details(self, example: Example) -> Iterable[str]:
         return self.settings.details
+
+    def corpus_metrics(self) -> Mapping[str, str]:
+        return self.settings.corpus_metrics
 
     def lower_is_better(self) -> Iterable[str]:
         return self.settings.lower_is_better
@@ -66,13 +76,18 @@ class Python(Scorer):
             returned = self._function(answer.text, _copied(row))
         values: dict[str, Any] = dict(returned) if isinstance(returned, Mapping) else {SCORE: returned}
         extracted, reason, failure = (values.pop(key, None) for key in _WORDS)
+        counts = values.pop("counts", None) if self.settings.corpus_metrics else {}
+        if not isinstance(counts, Mapping) or not all(map(_is_number, counts.values())):
+            return Unscored(f"{self.settings.function} returned {shown(counts)} as 'counts', not a mapping of numbers")
         for name in (SCORE, *self.settings.details, *values):
             if not _is_number(values.get(name)):
                 return Unscored(
                     f"{self.settings.function} returned {shown(values.get(name))} as {name!r}, not a number"
                 )
         details = {name: float(value) for name, value in values.items()}
-        return Score(details.pop(SCORE), _copied(extracted), reason and str(reason), failure and str(failure), details)
+        words = reason and str(reason), failure and str(failure)
+        counts = {str(name): float(value) for name, value in counts.items()}
+        return Score(details.pop(SCORE), _copied(extracted), *words, details, counts)
 
     def _load(self, file: str, source: bytes) -> Callable[[str, dict[str, Any]], object]:
         """Runs the very bytes that were hashed. Modules beside the file can be imported."""

@@ -96,6 +96,13 @@ def expected_texts(example: Example) -> list[str]:
     return texts
 
 
+def user_text(example: Example) -> str:
+    """The input, or the last thing that the user says in it."""
+    if isinstance(example.input, str):
+        return example.input
+    return next((as_text(turn.get("content") or "") for turn in example.input[::-1] if turn.get("role") == "user"), "")
+
+
 def input_text(example: Example) -> str:
     """The input as a person would read it."""
     if isinstance(example.input, str):

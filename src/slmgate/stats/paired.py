@@ -65,8 +65,12 @@ def design_effect(differences: Floats, clusters: Indices | None) -> float:
     if not freedom:
         return typical_size
     measured = float(sums @ sums + typical_size) / float(residuals @ residuals + 1)
-    student_over_normal = 1 + (Z**2 + 1) / (4 * freedom) + (5 * Z**4 + 16 * Z**2 + 3) / (96 * freedom**2)
-    return min(max(measured * (1 + 1 / freedom) * student_over_normal**2, 1.0), typical_size)
+    return min(max(measured * (1 + 1 / freedom) * student_over_normal(freedom) ** 2, 1.0), typical_size)
+
+
+def student_over_normal(freedom: int) -> float:
+    """How much wider Student's 95% interval is than the normal one."""
+    return 1 + (Z**2 + 1) / (4 * freedom) + (5 * Z**4 + 16 * Z**2 + 3) / (96 * freedom**2)
 
 
 def _by_cluster(values: Floats, clusters: Indices | None) -> tuple[Floats, Floats]:

@@ -1,0 +1,164 @@
+"""Metrics that are a function of summed counts, such as macro-F1, with intervals from the jackknife."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slmgate.stats.formula import Formula
+from slmgate.stats.intervals import Z
+from slmgate.stats.paired import DECIMALS, Estimate, Indices, student_over_normal
+from slmgate.stats.significance import Floats, normal_tail
+
+_CELLS_AT_ONCE = 2**17
+# The weight of the imagined changes in all classes but the rarest. benchmarks/corpus.py checks that it is enough.
+_OTHER_CLASSES = 0.25
+
+
+class Counts(NamedTuple):
+    """Examples' counts as a sparse table. An entry's `side` is 0 for the baseline, and 1 for the candidate."""
+
+    names: list[str]
+    classes: list[str]
+    side: Indices
+    example: Indices
+    name: Indices
+    of_class: Indices
+    value: Floats
+
+    @classmethod
+    def of(cls, *sides: Sequence[Mapping[str, float]]) -> "Counts":
+        """From each side's counts by example. The key `hits.spam` is the count `hits` of the class `spam`."""
+        keys: dict[str, int] = {}
+        entries = [
+            (side, example, keys.setdefault(key, len(keys)), value)
+            for side, examples in enumerate(sides)
+            for example, counts in enumerate(examples)
+            for key, value in counts.items()
+        ]
+        table = np.array(entries, float).reshape(-1, 4)
+        side, example, key = table[:, :3].astype(np.intp).T
+        parts = [written.partition(".") for written in keys]
+        names, name = np.unique(np.array([part[0] for part in parts], object), return_inverse=True)
+        classes, of_class = np.unique(np.array([part[2] for part in parts], object), return_inverse=True)
+        return cls(names.tolist(), classes.tolist(), side, example, name[key], of_class[key], table[:, 3])
+
+    def where(self, kept: NDArray[np.bool_]) -> "Counts":
+        """The entries that are `kept`, and only the classes that they have."""
+        used, of_class = np.unique(self.of_class[kept], return_inverse=True)
+        classes = [self.classes[index] for index in used]
+        return Counts(
+            self.names, classes, self.side[kept], self.example[kept], self.name[kept], of_class, self.value[kept]
+        )
+
+    def distinct(self, owners: Indices) -> Indices:
+        """For each class, how many different owners have a count of it. `owners` has one for each entry."""
+        width = len(self.classes)
+        return np.bincount(np.unique(owners * width + self.of_class) % max(width, 1), minlength=width)
+
+
+class Measured(NamedTuple):
+    """One value of a formula on both sides. `margin` is half the width of the 95% interval of their difference.
+
+    `n` counts the examples that bear on it. `worse` and `better` count the independent units that pull it down and up.
+    `bias` is by how much a sample of this size is expected to overstate the difference.
+    """
+
+    of_class: str | None
+    n: int
+    baseline: float
+    candidate: float
+    margin: float
+    bias: float
+    worse: int
+    better: int
+
+    def estimate(self, sign: int = 1, shift: float = 0.0) -> Estimate:
+        """The interval and p-values of the gain, which is `sign` times the difference, plus `shift`."""
+        plain = sign * (self.candidate - self.baseline) + shift
+        low, high = sorted([plain, plain - sign * self.bias])
+        error = self.margin / Z
+        return Estimate(low - self.margin, high + self.margin, normal_tail(-high / error), normal_tail(low / error))
+
+
+def measure(formula: Formula, counts: Counts, clusters: Indices | None = None, *, by_class: bool) -> list[Measured]:
+    """The formula's value on each side, with the doubt in their difference. With one side, the baseline is 0.
+
+    Each example, or each cluster, is left out in turn. To that variance comes one imagined loss and one imagined gain,
+    so that a sample with no change still allows for one: overall, and in each class that has a weight of its own.
+
+    Args:
+        formula: The metric.
+        counts: The counts of the examples that both sides answered.
+        clusters: The cluster of each example, by its number in `counts`.
+        by_class: Whether to give one result for each class. Otherwise a count outside `sum` and `mean` is a total.
+    """
+    if not len(counts.value):
+        return []
+    units = np.unique(counts.example if clusters is None else clusters[counts.example], return_inverse=True)[1]
+    table = _Table(formula, counts, by_class)
+    total = table.sums(np.ones(len(units), bool), np.zeros_like(units), 1)
+    whole = table.values(total)[:, 0]
+    middle = np.mean(total, axis=0)
+    shifts = squares = worse = better = np.zeros(whole.shape[-1])
+    for sums in table.by_unit(units):
+        old, new = table.values(total - sums) - whole[:, None]
+        shifts, squares = shifts + (new - old).sum(axis=0), squares + ((new - old) ** 2).sum(axis=0)
+        # Taken at the middle of the two sides, a unit's pull only changes its sign when they are swapped.
+        old, new = table.values(middle + (sums - sums.mean(axis=0)) / 2)
+        pull = (new - old).round(DECIMALS)
+        worse, better = worse + (pull < 0).sum(axis=0), better + (pull > 0).sum(axis=0)
+
+    size = int(units.max()) + 1
+    support = counts.distinct(units) if by_class else np.array([size])
+    variance = (squares - shifts**2 / size) * (size - 1) / size + 2 / (support + 2) ** 2
+    if formula.averages_classes and not by_class:
+        imagined = 2 / (counts.distinct(units) + 2) ** 2 / len(counts.classes) ** 2
+        variance += imagined.max() + _OTHER_CLASSES * (imagined.sum() - imagined.max())
+    examples = counts.distinct(counts.example) if by_class else [len(np.unique(counts.example))]
+    return [
+        Measured(
+            counts.classes[index] if by_class else None,
+            int(examples[index]),
+            *whole[:, index].tolist(),
+            Z * student_over_normal(max(int(support[index]) - 1, 1)) * sqrt(variance[index]),
+            float(shifts[index]) * (size - 1) / size,
+            int(worse[index]),
+            int(better[index]),
+        )
+        for index in range(whole.shape[-1])
+    ]
+
+
+class _Table:
+    """Dense sums, with the axes side, count, unit and class."""
+
+    def __init__(self, formula: Formula, counts: Counts, by_class: bool) -> None:
+        self._formula, self._counts = formula, counts
+        self._paired = bool(counts.side.any())
+        pooled = not by_class and not formula.combines_classes
+        self._of_class = np.zeros_like(counts.of_class) if pooled else counts.of_class
+        self._width = 1 if pooled else len(counts.classes)
+        self._by_class = by_class
+
+    def sums(self, kept: NDArray[np.bool_], units: Indices, size: int) -> Floats:
+        counts = self._counts
+        shape = (2, len(counts.names) + 1, size, self._width)  # The last count is for those that never occur.
+        side = counts.side[kept] if self._paired else 1
+        cells = np.ravel_multi_index((side, counts.name[kept], units[kept], self._of_class[kept]), shape)
+        return np.bincount(cells, counts.value[kept], int(np.prod(shape))).astype(float).reshape(shape)
+
+    def by_unit(self, units: Indices) -> Iterator[Floats]:
+        size, step = int(units.max()) + 1, max(_CELLS_AT_ONCE // self._width, 1)
+        for start in range(0, size, step):
+            yield self.sums((units >= start) & (units < start + step), units - start, min(step, size - start))
+
+    def values(self, sums: Floats) -> Floats:
+        names = self._counts.names
+        named = {name: sums[:, names.index(name) if name in names else -1] for name in self._formula.counts}
+        values = self._formula(named)
+        if self._by_class:
+            values = np.broadcast_to(values, sums[:, 0].shape)
+        return values if self._paired else values * np.array([0, 1])[:, None, None]
