@@ -46,6 +46,8 @@ class Checkpoint(Struct, frozen=True):
                 return read_text(file)
             if (file := folder / "tokenizer_config.json").exists() and (own := read_json(file).get("chat_template")):
                 return own if isinstance(own, str) else {t["name"]: t["template"] for t in own}.get("default")
+            if (file := folder / "chat_template.json").exists():  # where an image model's processor saves it
+                return read_json(file).get("chat_template")
         return None
 
     @property

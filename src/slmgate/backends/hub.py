@@ -11,6 +11,8 @@ from slmgate.progress import log
 from slmgate.settings import Place
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?")
+# Templates, and what vLLM and converters read beside config.json.
+_CONFIGS = ("*.jinja", "chat_template.json", "*processor_config.json", "*quant*_config.json")
 
 
 def locate(source: str, place: Place, revision: str | None = None) -> Path:
@@ -24,7 +26,7 @@ def locate(source: str, place: Place, revision: str | None = None) -> Path:
     repository, file = hub_id.groups()
     if file:
         return _download(repository, revision, [part.as_posix() for part in gguf_parts(Path(file))], source) / file
-    small_files = [pattern for pattern in (*MODEL_FILES, *TOKENIZER_FILES, "*.jinja") if pattern not in WEIGHT_FILES]
+    small_files = [pattern for pattern in (*MODEL_FILES, *TOKENIZER_FILES, *_CONFIGS) if pattern not in WEIGHT_FILES]
     folder = _download(repository, revision, [*small_files, "*model*.safetensors"], source)
     if not matching(folder, WEIGHT_FILES):
         _download(repository, revision, ["pytorch_model*.bin", "adapter_model.bin"], source)
