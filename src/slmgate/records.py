@@ -111,6 +111,7 @@ class Generation(Struct, frozen=True, omit_defaults=True):
     `thinking` says that the chat template opened a reasoning block, so `text` starts inside it.
     `likelihoods` answers a likelihood request, and `text` is then the likeliest continuation.
     `model` is the name that a server answered as, and `dropped` the decoding settings that it refused.
+    `prompt_words` counts the words of a long prompt that was sent to a server, which may have cut it.
     """
 
     text: str
@@ -126,6 +127,7 @@ class Generation(Struct, frozen=True, omit_defaults=True):
     logprobs: list[float] | None = None
     model: str | None = None
     dropped: tuple[str, ...] = ()
+    prompt_words: int | None = None
 
     @classmethod
     def failure(cls, error: str) -> "Generation":
@@ -155,7 +157,7 @@ class Score(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True):
-    """An example in a run: one generation to a repeat, and each metric's mean over them.
+    """An example in a run: one generation to a repeat (in an episode, to a step), and each metric's mean.
 
     An example that could not be scored has no scores, and `error` says why. `counts` holds each scorer's counts
     for its corpus metrics, under the scorer's name or type.

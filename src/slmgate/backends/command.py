@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing
 from slmgate.backends.child import ChildProcess, end_tree, split_command
+from slmgate.backends.cut_prompts import count_words
 from slmgate.backends.messages import normalize, normalize_tools, text_messages
 from slmgate.backends.served.settings import Seconds, with_declared
 from slmgate.backends.templates import opens_thinking
@@ -106,7 +107,8 @@ class Command:
             self._refuse_unsupported(request)
         for index, request in enumerate(requests):
             started = time.perf_counter()
-            yield index, _generation(self._ask(request), time.perf_counter() - started)
+            answer = _generation(self._ask(request), time.perf_counter() - started)
+            yield index, replace(answer, prompt_words=count_words(request))
 
     def render(self, request: Request) -> RenderedPrompt:
         reply = self._ask(replace(request, decoding=replace(request.decoding, max_tokens=1)))

@@ -145,7 +145,9 @@ class Grader:
                 steps += [*turn.steps[:-1], last]
         first = next(iter(wrong), Score(1.0))
         means = {metric: fmean(own) for metric, own in values.items()}
-        return Outcome(example, generations, means, as_extracted(steps), first.reason, first.failure)
+        return Outcome(
+            example, generations, means, as_extracted(steps), first.reason, first.failure, counts=_summed_counts(graded)
+        )
 
     def _scores(self, gold: Gold, turn: PlayedTurn | None, answer: Outcome | None) -> dict[Criterion, Score]:
         scores: dict[Criterion, Score] = {}
@@ -162,6 +164,15 @@ class Grader:
         score = self._calls.score(gold, Answer(turn.steps[-1].text, made or None))
         assert isinstance(score, Score)  # Only a scorer that executes calls can fail.
         return score
+
+
+def _summed_counts(answers: Sequence[Outcome | None]) -> dict[str, dict[str, float]]:
+    """What the turns' answers add to the metrics of the corpus."""
+    totals = defaultdict[str, dict[str, float]](dict)
+    for answer in filter(None, answers):
+        for scorer, counts in answer.counts.items():
+            totals[scorer] |= {name: totals[scorer].get(name, 0) + n for name, n in counts.items()}
+    return dict(totals)
 
 
 def _score_state(wanted: State, found: State) -> Score:

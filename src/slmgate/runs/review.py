@@ -73,13 +73,15 @@ def preview(task: Task) -> Preview | None:
         return None
     [request] = _requests(task, [example])
     functions = [tool.get("function", tool) for tool in request.tools or () if isinstance(tool, dict)]
+    named = [type_of(scorer) for scorer in task.spec.scorers]
+    named += [f"episode ({', '.join(task.spec.episode.criteria)})"] if task.spec.episode else []
     return Preview(
         id=example.id,
         messages=request.messages,
         tools=[str(function.get("name")) for function in functions if isinstance(function, dict)],
         expected=example.expected,
         check=example.extra.get("check"),
-        scorers=[type_of(scorer) for scorer in task.spec.scorers] or [default_type(task.dataset.examples)],
+        scorers=named or [default_type(task.dataset.examples)],
     )
 
 
@@ -112,7 +114,8 @@ def _warnings(task: Task) -> Iterator[str]:
             yield f"no example has a variant of the kind `{kind}`, because there is nothing that it may change."
     task = replace(task, examples=[example for example in task.examples if source_id(example) is None])
     examples = task.examples
-    if not task.spec.scorers and not any(map(is_labelled, examples)):
+    chooses_scorer = not (task.spec.scorers or task.spec.episode)
+    if chooses_scorer and not any(map(is_labelled, examples)):
         columns = ", ".join(dict.fromkeys(key for example in examples[:_SAMPLE] for key in example.extra)) or "none"
         fix = "Name it with `slmgate data add --expected COLUMN`, or with `columns: {expected: COLUMN}` in the task."
         yield f"no example has a gold answer. The other columns are: {columns}. {fix}"
@@ -123,7 +126,7 @@ def _warnings(task: Task) -> Iterator[str]:
         if name not in unused:
             yield f"the column `{name}` is not sent, but examples that differ in it have different golds. {fix}"
     with_tools = [example for example in examples if example.extra.get("tools")]
-    if with_tools and not task.spec.scorers and all(example.expected == [] for example in with_tools):
+    if with_tools and chooses_scorer and all(example.expected == [] for example in with_tools):
         yield "no example expects a tool call, so a model that never makes one gets a full score."
     golds = Counter(str(example.expected) for example in examples if example.extra and options_of(example))
     if len(golds) == 1 and golds.total() >= _ENOUGH_TO_TELL and len(gold := next(iter(golds))) == 1:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
-from slmgate.progress import track
+from slmgate.backends.cut_prompts import describe_cuts
+from slmgate.progress import log, track
 from slmgate.records import Dialogue, Example, Generation, Manifest, Outcome, Prompting, Run, Selection, digest
 from slmgate.runs.episodes import EpisodeScoring
 from slmgate.runs.model import Model
@@ -32,6 +33,8 @@ def run_task(model: Model, task: Task, scoring: Scoring, watch: Watch | None = N
         visits = _visit(model, prompting, task, scoring, watch)
         seen = {o.example.id: o for o in track(visits, f"{model.name} on {task.name}", len(task.examples))}
         outcomes = [seen[example.id] for example in task.examples if example.id in seen]
+    if cuts := describe_cuts(generation for outcome in outcomes for generation in outcome.generations):
+        log.warning("%s: %s %s.", task.name, model.name, cuts)
     return as_run(model, prompting, task, scoring, outcomes, model.generated - generated_before)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from msgspec.structs import replace
 
 from slmgate.backends.base import RenderedPrompt, Timing
+from slmgate.backends.cut_prompts import count_words
 from slmgate.backends.messages import normalize, normalize_tools, prefixed, with_json_arguments
 from slmgate.backends.served.client import Client, Failure, decode
 from slmgate.backends.served.endpoint import Endpoint, below
@@ -100,7 +101,8 @@ class Server:
         left_out = self.parameters(request).keys() - merged(sent, self.user_parameters).keys()
         if "stop" in left_out and "stop" not in self.user_parameters:
             answer = _stopped(answer, request.decoding.stop)
-        return replace(answer, dropped=tuple(key for key in RECORDED if key in left_out))
+        dropped = tuple(key for key in RECORDED if key in left_out)
+        return replace(answer, dropped=dropped, prompt_words=count_words(request))
 
     async def time(self, request: Request, cold: bool) -> Timing | None:
         try:
