@@ -43,17 +43,18 @@ SHAPES = (
 
 def shaped(path: Path, rows: Iterable[SourceRow], columns: Columns) -> Iterator[SourceRow]:
     """The rows as their shapes read them. Rows that are left out are counted in a warning."""
-    fitting: dict[tuple[str, ...], list[Shape]] = {}
+    fitting: dict[tuple[str, ...], list[int]] = {}
     left_out: Counter[str] = Counter()
 
-    def read(row: Row, shapes: tuple[Shape, ...]) -> Iterator[Row]:
+    def read(row: Row, first: int) -> Iterator[Row]:
         keys = tuple(row.values)
         if keys not in fitting:
-            fitting[keys] = [shape for shape in SHAPES if shape.fits(row)]
-        shape = next((shape for shape in fitting[keys] if shape in shapes), None)
-        if shape is None:
+            fitting[keys] = [place for place, shape in enumerate(SHAPES) if shape.fits(row)]
+        place = next((place for place in fitting[keys] if place >= first), None)
+        if place is None:
             yield row
             return
+        shape = SHAPES[place]
         try:
             parts = list(shape.read(row))
         except LeftOutError as cause:
@@ -62,11 +63,14 @@ def shaped(path: Path, rows: Iterable[SourceRow], columns: Columns) -> Iterator[
         except (AttributeError, LookupError, TypeError):
             raise ValueError(f"the columns are those of the shape {shape.name!r}, but the values are not.") from None
         for part in parts:
-            yield from read(part, shapes[shapes.index(shape) + 1 :])
+            yield from read(part, place + 1)
 
     for source in with_paths(rows, columns):
+        if fitting.get(tuple(source.values)) == []:
+            yield source
+            continue
         try:
-            for row in read(Row(source.values, columns), SHAPES):
+            for row in read(Row(source.values, columns), 0):
                 yield SourceRow(source.line, row.values, source.typed)
         except ValueError as error:
             raise row_error(path, source.line, str(error)) from None
@@ -77,6 +81,9 @@ def shaped(path: Path, rows: Iterable[SourceRow], columns: Columns) -> Iterator[
 def with_paths(rows: Iterable[SourceRow], columns: Columns) -> Iterator[SourceRow]:
     """The rows with a column for each dotted path that the user named."""
     paths = [name for name in columns.named if "." in name]
+    if not paths:
+        yield from rows
+        return
     for row in rows:
         found = {path: lookup(row.values, path) for path in paths if not Row(row.values, columns).has(path.lower())}
         nested = {path: value for path, value in found.items() if value is not None}

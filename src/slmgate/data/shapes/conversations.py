@@ -121,14 +121,18 @@ def is_tool_conversation(row: Row) -> bool:
 
 def read_tool_conversation(row: Row) -> Iterator[Row]:
     """Each call in a conversation is an example of its own, beside that of the last turn."""
+    written = from_cell(row.part("input"))
+    # In a fine-tuning file, a weight of 0 marks an answer that is not to be learned.
+    unwanted = [turn.get("weight") == 0 for turn in written] if is_turns(written) else []
+    if unwanted and unwanted[-1]:
+        raise LeftOutError("the answer is marked as a bad one")
+    if not unwanted or not row.has("tools", "functions"):
+        yield row
+        return
     if not row.has("tools") and isinstance(functions := row.parsed("functions"), list):
         row = row.put(tools=[{"type": "function", "function": function} for function in functions])
-    written, turns = from_cell(row.part("input")), _turns(row)
-    # In a fine-tuning file, a weight of 0 marks an answer that is not to be learned.
-    unwanted = {place for place, turn in enumerate(written) if turn.get("weight") == 0} if turns else set()
-    if len(turns) - 1 in unwanted:
-        raise LeftOutError("the answer is marked as a bad one")
-    calls = [place for place, turn in enumerate(turns[:-1]) if place and place not in unwanted and calls_of(turn)]
+    turns = read_messages(written)
+    calls = [place for place, turn in enumerate(turns[:-1]) if place and not unwanted[place] and calls_of(turn)]
     if not calls or not row.parsed("tools"):
         yield row
         return
