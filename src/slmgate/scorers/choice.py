@@ -27,7 +27,7 @@ _AND_OR = re.compile(
     rf"| ?[,/、،;|] ?)(?:(?:a|la) )?(?:{column('option')} ?)?[(\[{{「]?"
 )
 # Labels in a row, as in "(A) (B) (C)". The C of "B. C" is the text of option B.
-_BESIDE = re.compile(r"([)\].]?)\s*[(\[]?(?=[A-Z\d]\1\.?(?: ?(?:\n|$)|\s*[(\[]?[A-Z\d]\1(?!\w)))")
+_BESIDE = re.compile(r"([)\].]?)\s*(?:(?<=\n)- )?[(\[]?(?=[A-Z\d]\1\.?(?: ?(?:\n|$)|\s*[(\[]?[A-Z\d]\1(?!\w)))")
 _WORD_FOLLOWS = re.compile(r" +(?!(?:is|was|because|since|as|and|or|seems|fits|would be)\b)[A-Za-zÀ-ɏ\d\"]")
 _NEW_CLAUSE = re.compile(r"[)\]]? (?!or\b|and\b|are\b)[a-z]")
 _CUE = re.compile(
@@ -57,7 +57,12 @@ _ENDORSED_AFTER = re.compile(
 )
 _OFFERED_BEFORE = re.compile(rf"(?<![A-Za-z])[A-Z]\)? ?(?:{column('either')}|{column('both')}|、) ?\(?$")
 _LABEL_AFTER = re.compile(rf"[.):\]。、।」]|です|입니다| है| ?(?:\n|$|[-–—,(]|{column('option')})")
-_SPEAKER = re.compile(r"A(?:: (?=I(?:['’]| [a-z])|Sorry|Unfortunately|As an? )|(?P<label>[:.)]) )")
+_SPEAKER = re.compile(
+    r"A(?:: ?(?=I(?:['’]| [a-z])|Unfortunately|As an? )"
+    r"|[:.)] ?(?=(?:I['’]m |I am )?(?i:sorry|not sure)|I (?:don['’]t|do not) know"
+    r"|很?抱歉|对不起|申し訳|죄송|Lo siento|Désolé"
+    r"|Desculpe|Извините|(?:Es t|T)ut mir leid)|(?P<label>[:.)]) ?)"
+)
 _NEXT_LABEL = re.compile(r"[.):] [^\n]*?(?:\n\s*| )\(?([A-Z\d])[.):] ")
 
 _LATIN = {own: "ABCDE"[n] for row in LANGUAGES.values() for n, own in enumerate(row.letters)} | {"ا": "A", "إ": "A"}

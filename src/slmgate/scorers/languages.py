@@ -53,7 +53,7 @@ LANGUAGES = {
         "", "", "", "about|approximately|around|roughly|exactly", "question|q|problem|user|human",
         "option|choice|letter", "", "",
         "not|never|cannot be|can't be|can’t be|not be|isn't|isn’t|wasn't|wasn’t|not equal|not equal to|neither|nor"
-        "|anything but",
+        "|anything but|no longer",
         "is wrong|is incorrect|is false|is not correct|is not right|is not the|isn't correct|isn't right|isn't the"
         "|would be wrong",
         "or", "and", {"thousand": _K, "lakh|lakhs": 10**5, "million": _M, "crore|crores": 10**7, "billion": _B,

@@ -46,7 +46,8 @@ _OPERATOR = re.compile(r"[ %)]*+(?:[a-w][a-z]++ )?(?:(?:[-+*/×x÷·^]|\\times|\
 _IRRATIONAL_BEFORE = re.compile(r"(?:sqrt|√|\blog|\bln|\bsin|\bcos|\btan)[ {(]?$|(?:π|pi|\})\}?[/{]$")
 _IRRATIONAL_AFTER = re.compile(r" ?(?:\\?sqrt|√|π|\\?pi\b|/ ?(?:\\?sqrt|√|π|\\?pi\b))")
 _HEDGE = re.compile(
-    rf"[ %*$]*+(?:[^\W\d]{{1,12}}?)??[,，、]? ?\(?(?:{column('either')}|(?<= )to)"
+    rf"[ %*$]*+(?:[^\W\d]{{1,12}}?)??[.,，、]? ?\(?(?:{column('either')}|(?<= )to"
+    r"|(?i:but |though )?[Ii]t (?:could|might|may) also be)"
     rf"(?: (?:maybe|possibly|perhaps|it (?:is|could be|might be)))? ?\**{CURRENCY}?"
 )
 _EITHER = re.compile(column("either"))
@@ -54,8 +55,9 @@ _NEXT_IN_LIST = re.compile(rf"[%*$]*+(?:(?:[,;] |[，、；]|,? ?{column('both')
 _ENDS_AN_ITEM = re.compile(rf"[%*$]*+(?:[^\w ]|$| [\d/|]| ?{column('both')}| ?{column('either')})")
 _ONLY_NUMBERS = re.compile(rf"(?:[\d\s.,;，、；。$%*\[\]-]|{column('both')})*+")
 _DENIAL = re.compile(
-    rf"(?:{column('is_not')}|≠|!=|\\neq?|answer is (?:more|less|greater|fewer|other) than"
-    rf"|(?:(?:not|n['’]t) (?:think|believe|say|sure|true)|doubt)(?: that)? (?:the answer is|it is|it['’]s))"
+    rf"(?:{column('is_not')}|n['’]t (?:be|equal)|≠|!=|\\neq?|answer is (?:more|less|greater|fewer|other) than"
+    rf"|(?:(?:not|n['’]t) (?:think|believe|say|sure|true)|doubt)(?: that| if| whether)?"
+    r" (?:the answer is|it is|it['’]s))"
     rf"[ *:]*+(?:\\boxed\{{)?{CURRENCY}?$"
 )
 _REJECTION = re.compile(rf"[%*$}}]*+ ?{column('is_wrong')}")

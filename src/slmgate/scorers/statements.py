@@ -38,9 +38,9 @@ _FINAL = re.compile(r"(?:final|correct)[ _]$", re.I)
 _OTHER_FINAL = re.compile(rf"{column('final')}[ 的]?$")
 # What stands between two statements that are offered side by side: the first one's answer, and at most an "or".
 _SIDE_BY_SIDE = re.compile(
-    rf"(?P<value>\W*+(?:\\text\W*+)?[\w.,/]{{1,20}}+(?:</answer>)?\W*+)"
-    rf"(?:(?:\w++\W++){{0,2}}?(?P<either>{column('either')}|{column('both')}|(?i:alternatively))\W*+)?"
-    r"(?i:(?:maybe|perhaps|possibly)\W++)?(?i:(?:the|la|a|die|final)\W++){0,2}"
+    rf"(?:\W*+(?:\\text\W*+)?[\w.,/]{{1,20}}+(?:</answer>)?\W*+)"
+    rf"(?:(?:\w++\W++){{0,2}}?(?P<either>{column('either')}|(?i:alternatively))\W*+|(?P<both>{column('both')})\W*+)?"
+    r"(?(either)(?:\w++\W++){0,4}|(?i:(?:maybe|perhaps|possibly)\W++)?(?i:(?:the|la|a|die|final)\W++){0,2})"
 )
 
 
@@ -108,4 +108,4 @@ def _side_by_side(text: str, first: Statement, second: Statement) -> bool:
     between = second.start - first.end < REACH and _SIDE_BY_SIDE.fullmatch(text, first.end, second.start)
     # "Answer:" is a label at the start of a text, and the same words later on are not.
     alike = first.final == second.final and first.marker in (second.marker, "label")
-    return bool(between and (between["either"] or alike))
+    return bool(between and (between["either"] or between["both"] or alike))
