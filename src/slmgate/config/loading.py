@@ -1,13 +1,16 @@
 """Finds slmgate.yaml and checks it whole."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from slmgate.config.device import DeviceSpec
 from slmgate.config.policy import Policy
 from slmgate.config.spec import Config, ModelSpec, PromptSpec, SuiteSpec, TaskSpec
+from slmgate.config.values import split_values
 from slmgate.errors import ConfigError
 from slmgate.plugins import plugin_names
 from slmgate.settings import Place, convert, suggest
@@ -25,14 +28,26 @@ def find_config() -> Path | None:
     return next(filter(Path.is_file, candidates), None)
 
 
-def load_config(path: str | Path | None = None) -> Config:
-    """The named config, or else the one in the current folder or above, or else an empty one."""
+def load_config(path: str | Path | Mapping[str, Any] | Config | None = None) -> Config:
+    """The given config, or else the one in the current folder or above, or else an empty one.
+
+    Args:
+        path: A config file, a mapping of its sections, or a config that is already loaded.
+    """
+    if isinstance(path, Config):
+        return path
+    if isinstance(path, Mapping):
+        document, values = split_values(path)
+        return replace(_checked(document, Place()), values=values)
     found = Path(path).absolute() if path else find_config()
     if found is None:
         return Config()
     from slmgate.config.yaml_file import read_yaml
 
-    document, place = read_yaml(found)
+    return _checked(*read_yaml(found))
+
+
+def _checked(document: object, place: Place) -> Config:
     sections = _mapping(document, place)
     for name in sections.keys() - _SECTIONS:
         raise ConfigError(f"{place / name}: unknown key. {suggest(name, _SECTIONS)}")
@@ -56,10 +71,12 @@ def load_config(path: str | Path | None = None) -> Config:
 
 def overridden(base: T, changes: dict[str, Any], place: Place) -> T:
     """A copy of a section with some keys changed. Mappings merge; anything else is replaced."""
-    return convert(_merged(msgspec.to_builtins(base), changes), type(base), place)
+    return convert(_merged(base, changes), type(base), place)
 
 
 def _merged(base: Any, changes: Any) -> Any:
+    if isinstance(base, msgspec.Struct) and isinstance(changes, dict):
+        base = {field.encode_name: getattr(base, field.name) for field in msgspec.structs.fields(base)}
     if isinstance(base, dict) and isinstance(changes, dict):
         return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
     return changes

@@ -74,7 +74,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
 
 class Config(Struct, frozen=True, kw_only=True):
-    """A whole slmgate.yaml. Without a file, everything has its default."""
+    """A whole slmgate.yaml. Without a file, everything has its default.
+
+    `values` holds the models and rows that were given from Python, under the references that stand for them.
+    """
 
     place: Place = Place()
     models: dict[str, ModelSpec] = {}
@@ -83,6 +86,7 @@ class Config(Struct, frozen=True, kw_only=True):
     suites: dict[str, SuiteSpec] = {}
     gate: Policy = Policy()
     device: DeviceSpec = DeviceSpec()
+    values: dict[str, Any] = {}
 
     @property
     def root(self) -> Path:

@@ -30,7 +30,7 @@ def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
 
     try:
         for row in batch_rows(path, batches(), reading):
-            named = {key: _named(row.values[key], names) for key, names in classes.items() if key in row.values}
+            named = {key: class_name(row.values[key], names) for key, names in classes.items() if key in row.values}
             yield SourceRow(row.line, row.values | named)
     except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise DataError(f"{path} is not Arrow data that can be read: {error}") from None
@@ -53,8 +53,8 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
     return {key: kind["names"] for key, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
 
 
-def _named(number: Any, names: list[str]) -> Any:
+def class_name(number: Any, names: list[str]) -> Any:
     """The number -1 stands for a label that was withheld."""
     if isinstance(number, list):
-        return [_named(item, names) for item in number]
+        return [class_name(item, names) for item in number]
     return None if number is None or number < 0 else names[number]

@@ -12,7 +12,7 @@ from slmgate.errors import UsageError
 from slmgate.records import OVERALL, SCORE, Outcome, Run
 from slmgate.results.decision import Rank
 from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample, SliceScore
-from slmgate.runs.options import RunOptions
+from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
 from slmgate.scorers.confusion import confusion
 from slmgate.scorers.text import ran_on
@@ -23,15 +23,15 @@ if TYPE_CHECKING:
     from slmgate.stats.corpus import Measured
 
 
-def run(*models: str | Path, **options: Unpack[RunOptions]) -> RunReport:
+def run(*models: ModelLike, **options: Unpack[RunOptions]) -> RunReport:
     """Runs each model on the work, and ranks them if there are several."""
     with Project(options) as project:
-        tasks, opened = project.tasks, [project.model(model) for model in dict.fromkeys(models)]
+        tasks, opened = project.tasks, list(dict.fromkeys(map(project.model, models)))
         project.check(opened)
         project.generate_ahead(opened)
         runs = []
         for model in opened:
-            runs += [project.run(model, task) for task in tasks]
+            runs += [project.run_task(model, task) for task in tasks]
             model.close()
         ranking = list(_ranking(project, runs)) if len(opened) > 1 else []
     return RunReport(runs=[summarize(run) for run in runs], ranking=ranking)

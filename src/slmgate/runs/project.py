@@ -4,25 +4,25 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, Unpack
 
 from msgspec.structs import replace
 
 from slmgate.backends.base import Backend
-from slmgate.config.loading import load_config
 from slmgate.config.spec import ModelSpec
-from slmgate.errors import UsageError
+from slmgate.config.values import is_written
 from slmgate.records import Run
 from slmgate.runs.episodes import scoring_for
+from slmgate.runs.given import resolve
 from slmgate.runs.model import Model
-from slmgate.runs.options import RunOptions
+from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.review import review
 from slmgate.runs.running import Watch, run_task
 from slmgate.runs.scoring import Scoring
 from slmgate.runs.sources import find_model, open_backend, takes_option
 from slmgate.runs.stored_model import StoredModel
 from slmgate.runs.tasks import Task, find_suite, prepare_tasks
-from slmgate.settings import Place, suggest
+from slmgate.settings import Place
 from slmgate.store.store import Store
 
 if TYPE_CHECKING:
@@ -34,14 +34,12 @@ PACK_SUFFIX = ".slmpack"
 class Project:
     """Holds the config, the store, the models and the tasks that `options` choose. Leaving it unloads the models."""
 
-    def __init__(self, options: RunOptions) -> None:
-        for unknown in options.keys() - RunOptions.__annotations__.keys():
-            raise UsageError(f"Unknown option {unknown!r}. {suggest(unknown, RunOptions.__annotations__)}")
-        self.options = options
-        self.config = load_config(options.get("config"))
-        self.suite = find_suite(self.config, options)
+    def __init__(self, options: RunOptions | None = None, /, **keywords: Unpack[RunOptions]) -> None:
+        self.config, self.options = resolve({**(options or {}), **keywords})
+        self.suite = find_suite(self.config, self.options)
         self._cleanup = ExitStack()
         self._models: dict[str, Model] = {}
+        self._python_models: list[tuple[object, Model]] = []
         self._scorings: dict[Task, Scoring] = {}
 
     def __enter__(self) -> Self:
@@ -69,8 +67,11 @@ class Project:
             self._scorings[task] = scoring_for(task, self.model)
         return self._scorings[task]
 
-    def model(self, reference: str | Path) -> Model:
-        """A name from the config, a source, a run id or a packed run."""
+    def model(self, reference: ModelLike) -> Model:
+        """A name from the config, a source, a run id, a packed run, a function, outputs or a loaded model."""
+        if not is_written(reference):
+            known = (model for value, model in self._python_models if value is reference)
+            return next(known, None) or self._python_model(reference)
         reference = str(reference)
         if reference not in self._models:
             runs = self._stored_runs(reference)
@@ -107,11 +108,13 @@ class Project:
 
             generate_together(self._dask, models, self.tasks)
 
-    def run(self, model: Model, task: Task, watch: Watch | None = None) -> Run:
-        """Runs a model on a task, and stores the run. See `run_task` for `watch`."""
+    def run_task(self, model: Model, task: Task, watch: Watch | None = None) -> Run:
+        """Runs a model on a task, and stores the run. See `running.run_task` for `watch`."""
         run = run_task(model, task, self.scoring(task), watch)
         self.store.save_run(run)
         return run
+
+    run = run_task
 
     def _stored_runs(self, reference: str) -> list[Run]:
         if reference in self.config.models:
@@ -124,7 +127,16 @@ class Project:
         return [run for run in self.store.headers() if run.id == run_id] if run_id else []
 
     def _live_model(self, reference: str) -> Model:
+        if (spec := self.config.models.get(reference)) and spec.source in self.config.values:
+            return self._python_model(self.config.values[spec.source], reference)
         return self.open_model(*find_model(self.config, reference))
+
+    def _python_model(self, value: object, name: str | None = None) -> Model:
+        from slmgate.runs.python_models import open_python_model
+
+        model = open_python_model(self, value, name, [model for _, model in self._python_models])
+        self._python_models.append((value, model))
+        return model
 
     def open_model(self, name: str, spec: ModelSpec, place: Place) -> Model:
         """A model from settings that already hold its backend and that backend's defaults."""

@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from slmgate.config.loading import overridden
 from slmgate.config.policy import Policy
 from slmgate.config.spec import ColumnsSpec, Config, SuiteSpec, TaskSpec
+from slmgate.config.values import scorer_specs
 from slmgate.data.columns import Columns
 from slmgate.data.loading import is_data_file, load_dataset, ready_task
 from slmgate.data.presentation import present
 from slmgate.data.selection import select
+from slmgate.data.values import dataset_of
 from slmgate.data.variants import with_variants
 from slmgate.episodes.script import whole_conversations
 from slmgate.errors import ConfigError, DataError, UsageError
@@ -58,7 +60,7 @@ def prepare_tasks(config: Config, options: RunOptions) -> list[Task]:
     tasks = []
     for name, spec in _specs(config, suite, options):
         if scorer := options.get("scorer"):
-            spec = replace(spec, scorers=(scorer,))
+            spec = replace(spec, scorers=scorer_specs(scorer, Place(keys=("scorer",))))
         if max_tokens := options.get("max_tokens"):
             spec = replace(spec, decoding=replace(spec.decoding, max_tokens=max_tokens))
         tasks.append(_prepare(config, name, spec, *(("all", None) if spec.smoke else (split, limit))))
@@ -72,7 +74,7 @@ def task_policy(config: Config, name: str, spec: TaskSpec) -> Policy:
 
 
 def _specs(config: Config, suite: SuiteSpec | None, options: RunOptions) -> list[tuple[str | None, TaskSpec]]:
-    task, data = options.get("task"), options.get("data")
+    task, data = (str(options.get(key)) if options.get(key) is not None else None for key in ("task", "data"))
     if data is not None:
         reference = str(Path(data).absolute() if is_data_file(Path(data)) else data)
         if task is not None:
@@ -101,10 +103,13 @@ def _check_overrides(config: Config) -> None:
 
 def read_data(reference: str, root: Path, given: ColumnsSpec) -> Dataset:
     """A dataset or a file, read as a task's `columns` say."""
-    columns = Columns(id=given.id, input=given.input, expected=given.expected, slices=given.slices)
     separator = "\t" if given.separator == "tab" else given.separator
     reading = Reading(encoding=given.encoding, separator=separator, sheet=given.sheet, columns=given.header)
-    return load_dataset(reference, root, columns, reading)
+    return load_dataset(reference, root, _columns(given), reading)
+
+
+def _columns(given: ColumnsSpec) -> Columns:
+    return Columns(id=given.id, input=given.input, expected=given.expected, slices=given.slices)
 
 
 def with_shape(spec: TaskSpec, dataset: Dataset) -> tuple[TaskSpec, Dataset]:
@@ -116,7 +121,11 @@ def with_shape(spec: TaskSpec, dataset: Dataset) -> tuple[TaskSpec, Dataset]:
 
 
 def _prepare(config: Config, name: str | None, spec: TaskSpec, split: Split, limit: int | None) -> Task:
-    return build_task(config, name, spec, read_data(spec.data, config.root, spec.columns), split, limit)
+    if spec.data in config.values:
+        dataset = dataset_of(config.values[spec.data], spec.data.strip("<>"), _columns(spec.columns))
+    else:
+        dataset = read_data(spec.data, config.root, spec.columns)
+    return build_task(config, name, spec, dataset, split, limit)
 
 
 def build_task(

@@ -10,6 +10,7 @@ from slmgate.errors import ConfigError
 from slmgate.plugins import load_plugin
 from slmgate.records import SCORE, Example
 from slmgate.scorers.base import Context, Scorer
+from slmgate.scorers.function import Function
 from slmgate.scorers.numerals import amount
 from slmgate.settings import convert
 
@@ -34,8 +35,9 @@ def load_scorers(specs: Sequence[ScorerSpec], context: Context) -> list[Scorer]:
 def load_scorer(spec: ScorerSpec, context: Context) -> Scorer:
     if not type_of(spec):
         raise ConfigError(f"{context.place}: a scorer needs a `type`.")
-    kind: type[Scorer] = load_plugin("scorer", type_of(spec), context.place)
     settings = {"type": spec} if isinstance(spec, str) else spec
+    is_function = callable(settings.get("function"))
+    kind: type[Scorer] = Function if is_function else load_plugin("scorer", type_of(spec), context.place)
     return kind(convert(settings, kind.Settings, context.place), context)
 
 

@@ -20,21 +20,14 @@ from slmgate.settings import suggest
 _WORDS = ("extracted", "reason", "failure")
 
 
-class PythonSettings(ScorerSettings, frozen=True, kw_only=True):
-    """`function` is `FILE.py:NAME`. `files` are the others that it depends on.
+class GradingSettings(ScorerSettings, frozen=True, kw_only=True):
+    """`corpus_metrics` gives each such metric's formula over the `counts` that the function returns."""
 
-    `corpus_metrics` gives each such metric's formula over the `counts` that the function returns.
-    """
-
-    function: str
-    files: tuple[str, ...] = ()
     details: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
     lower_is_better: tuple[str, ...] = ()
     corpus_metrics: dict[Annotated[str, Meta(min_length=1)], str] = {}
 
     def __post_init__(self) -> None:
-        if not self.function.rpartition(":")[0].endswith(".py"):
-            raise ValueError("`function` must be like scorers.py:grade")
         if taken := {SCORE, *_WORDS}.intersection(self.details):
             raise ValueError(f"{min(taken)!r} cannot be the name of a detail")
         if twice := {SCORE, *self.details}.intersection(self.corpus_metrics):
@@ -43,22 +36,12 @@ class PythonSettings(ScorerSettings, frozen=True, kw_only=True):
             raise ValueError(f"`lower_is_better` names {min(unknown)!r}, which is neither `score` nor in `details`")
 
 
-class Python(Scorer):
+class Grading(Scorer):
+    """Grades with a user's function of `(output, example)`, wherever that comes from."""
+
     version = 2
-    Settings = PythonSettings
-    settings: PythonSettings
-
-    def __init__(self, settings: PythonSettings, context: Context) -> None:
-        super().__init__(settings, context)
-        file, _, self._name = settings.function.rpartition(":")
-        sources = [context.read(written) for written in (file, *settings.files)]
-        self._hashes = [hashlib.sha256(source).hexdigest() for source in sources]
-        self._siblings = SiblingModules(context.place.path(file).parent)
-        self._function = self._load(file, sources[0])
-
-    def manifest(self) -> dict[str, Any]:
-        settings = {key: value for key, value in super().manifest().items() if key != "corpus_metrics"}
-        return {**settings, "function": self._name, "files": self._hashes}
+    settings: GradingSettings
+    _label: str
 
     def details(self, example: Example) -> Iterable[str]:
         return self.settings.details
@@ -72,22 +55,56 @@ class Python(Scorer):
     def score(self, example: Example, answer: Answer) -> Score | Unscored:
         row = {**example.extra, "id": example.id, "input": example.input, "expected": example.expected}
         row |= {"slices": example.slices, "output_tool_calls": answer.tool_calls}
-        with self._siblings.importable(), redirect_stdout(sys.stderr):  # Standard output is for results.
-            returned = self._function(answer.text, _copied(row))
+        returned = self._call(answer.text, _copied(row))
         values: dict[str, Any] = dict(returned) if isinstance(returned, Mapping) else {SCORE: returned}
         extracted, reason, failure = (values.pop(key, None) for key in _WORDS)
         counts = values.pop("counts", None) if self.settings.corpus_metrics else {}
         if not isinstance(counts, Mapping) or not all(map(_is_number, counts.values())):
-            return Unscored(f"{self.settings.function} returned {shown(counts)} as 'counts', not a mapping of numbers")
+            return Unscored(f"{self._label} returned {shown(counts)} as 'counts', not a mapping of numbers")
         for name in (SCORE, *self.settings.details, *values):
             if not _is_number(values.get(name)):
-                return Unscored(
-                    f"{self.settings.function} returned {shown(values.get(name))} as {name!r}, not a number"
-                )
+                return Unscored(f"{self._label} returned {shown(values.get(name))} as {name!r}, not a number")
         details = {name: float(value) for name, value in values.items()}
         words = reason and str(reason), failure and str(failure)
         counts = {str(name): float(value) for name, value in counts.items()}
         return Score(details.pop(SCORE), _copied(extracted), *words, details, counts)
+
+    def _call(self, output: str, example: dict[str, Any]) -> object:
+        raise NotImplementedError
+
+
+class PythonSettings(GradingSettings, frozen=True, kw_only=True):
+    """`function` is `FILE.py:NAME`. `files` are the others that it depends on."""
+
+    function: str
+    files: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.function.rpartition(":")[0].endswith(".py"):
+            raise ValueError("`function` must be like scorers.py:grade")
+        super().__post_init__()
+
+
+class Python(Grading):
+    Settings = PythonSettings
+    settings: PythonSettings
+
+    def __init__(self, settings: PythonSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._label = settings.function
+        file, _, self._name = settings.function.rpartition(":")
+        sources = [context.read(written) for written in (file, *settings.files)]
+        self._hashes = [hashlib.sha256(source).hexdigest() for source in sources]
+        self._siblings = SiblingModules(context.place.path(file).parent)
+        self._function = self._load(file, sources[0])
+
+    def manifest(self) -> dict[str, Any]:
+        settings = {key: value for key, value in super().manifest().items() if key != "corpus_metrics"}
+        return {**settings, "function": self._name, "files": self._hashes}
+
+    def _call(self, output: str, example: dict[str, Any]) -> object:
+        with self._siblings.importable(), redirect_stdout(sys.stderr):  # Standard output is for results.
+            return self._function(output, example)
 
     def _load(self, file: str, source: bytes) -> Callable[[str, dict[str, Any]], object]:
         """Runs the very bytes that were hashed. Modules beside the file can be imported."""
