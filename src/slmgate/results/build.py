@@ -1,9 +1,11 @@
-"""A built GGUF and what it was made from. The same record lies beside the file, as `FILE.build.json`."""
+"""A built model and what it was made from. The same record lies beside the file or folder, as `NAME.build.json`."""
 
 from msgspec import Struct
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
+    """Everything that decides a build's content."""
+
     quantization: str
     source_sha256: str
     adapter_sha256: str | None = None
@@ -13,6 +15,15 @@ class Recipe(Struct, frozen=True, kw_only=True):
     output_type: str | None = None
     embedding_type: str | None = None
     tools: dict[str, str]
+    file_format: str = "gguf"
+
+
+class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Where a build's source was: Hub ids, or paths relative to the folder that holds the build."""
+
+    source: str
+    adapter: str | None = None
+    revision: str | None = None
 
 
 class Build(Struct, frozen=True, kw_only=True):
@@ -23,3 +34,4 @@ class Build(Struct, frozen=True, kw_only=True):
     bits_per_weight: float
     tensor_types: dict[str, int]
     recipe: Recipe
+    origin: Origin | None = None

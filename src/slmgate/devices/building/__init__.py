@@ -1,1 +1,1 @@
-"""From a checkpoint to a GGUF, with llama.cpp's own converter and quantizer."""
+"""From a checkpoint to the GGUF, ONNX or MLX model that ships, with each runtime's own tools."""

@@ -16,8 +16,7 @@ def convert(checkpoint: Checkpoint, kind: str, scratch: Path, toolchain: Toolcha
     versions("build", "torch", "transformers", "sentencepiece")
     staged, converted = scratch / "model", scratch / "converted.gguf"
     if checkpoint.adapter:
-        log.info("Merging the adapter into its base.")
-        Worker("Merging the adapter", f"{__name__}:save_merged", checkpoint, staged).close()
+        merge(checkpoint, staged)
     else:
         # The converter runs a checkpoint's own code for some architectures, so it is shown none.
         staged.mkdir()
@@ -32,6 +31,14 @@ def convert(checkpoint: Checkpoint, kind: str, scratch: Path, toolchain: Toolcha
         env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
     )
     return converted
+
+
+def merge(checkpoint: Checkpoint, folder: Path) -> Path:
+    """Writes the base with the adapter merged into `folder`, and returns that folder."""
+    versions("transformers", "torch", "transformers", "peft")
+    log.info("Merging the adapter into its base.")
+    Worker("Merging the adapter", f"{__name__}:save_merged", checkpoint, folder).close()
+    return folder
 
 
 def save_merged(checkpoint: Checkpoint, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ FILE_TYPES = {kind.name.partition("_")[2]: kind.value for kind in gguf.LlamaFile
 TENSOR_TYPES = {kind.name: kind.value for kind in gguf.GGMLQuantizationType}
 
 
-def known_type(name: str, known: dict[str, int]) -> str:
+def known_type(name: str, known: Collection[str]) -> str:
     if name.upper() not in known:
         raise UsageError(f"Unknown quantization {name!r}. {suggest(name.upper(), known)}")
     return name.upper()
