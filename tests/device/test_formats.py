@@ -16,7 +16,8 @@ from slmgate.backends.onnx_file import read_onnx
 from slmgate.errors import UsageError
 from slmgate.runs.project import Project
 
-pytestmark = pytest.mark.weights
+# Tracing warns of every Python branch. The export is compared with the model instead.
+pytestmark = [pytest.mark.weights, pytest.mark.filterwarnings("ignore")]
 needs_mlx = pytest.mark.skipif(not find_spec("mlx_lm"), reason="mlx-lm is not installed")
 
 REQUESTS = [ask(f"The same long beginning of every prompt, and then question {n}", max_tokens=6) for n in range(3)]

@@ -112,10 +112,22 @@ def sweep(
 @commands.command()
 def build(
     checkpoint: Annotated[
-        str, Argument(help="A folder, a Hub id, an adapter, an F16 GGUF, or a name from the config.")
+        str, Argument(help="A folder, a Hub id, an adapter, an unquantized export, or a name from the config.")
     ],
-    quantization: Annotated[str, Option("--quantization", "-q", metavar="TYPE", help="F16, Q8_0, ...")] = "Q4_K_M",
-    output: Annotated[Path | None, Option("--output", "-o", help="[default: NAME.TYPE.gguf]")] = None,
+    format: Annotated[str, Option(metavar="NAME", help="gguf, onnx, mlx, or safetensors to merge only.")] = "gguf",
+    quantization: Annotated[
+        str,
+        Option(
+            "--quantization",
+            "-q",
+            metavar="TYPE",
+            help="GGUF: F16, Q8_0, ... ONNX: F32, INT8, Q8, Q4. MLX: F16, Q8, Q4, ... [default: Q4_K_M, or Q4]",
+            show_default=False,
+        ),
+    ] = "Q4_K_M",
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="[default: NAME.TYPE.gguf, or the folder NAME.TYPE-FORMAT]")
+    ] = None,
     imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
     output_type: Annotated[str | None, Option(metavar="TYPE", help="The output layer's own type.")] = None,
     embedding_type: Annotated[str | None, Option(metavar="TYPE", help="The token embeddings' own type.")] = None,
@@ -123,7 +135,7 @@ def build(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Turn a checkpoint into a quantized GGUF."""
+    """Turn a checkpoint into a quantized GGUF, ONNX or MLX model."""
     from slmgate.devices.building.build import build
     from slmgate.report.runs import show_build
 
@@ -136,5 +148,6 @@ def build(
         embedding_type=embedding_type,
         llama_cpp=llama_cpp,
         config=config,
+        format=format,
     )
     emit(built, json, show_build)

@@ -5,41 +5,45 @@ import time
 from typing import Any
 
 import mlx.core as mx
-import mlx_lm
 import numpy as np
-from mlx_lm.models.cache import KVCache, make_prompt_cache, trim_prompt_cache
-from transformers import AutoTokenizer
 
 from slmgate.backends.checkpoint import Checkpoint
 from slmgate.backends.embedded.checkpoint_vocabulary import CheckpointVocabulary
 from slmgate.backends.embedded.engine import Logits, SerialEngine
 from slmgate.backends.embedded.loaded import Loaded
+from slmgate.backends.embedded.tokenizer_only import hide_torch, load_tokenizer
 from slmgate.errors import DataError
 from slmgate.records import Identity
 
 
 def load(checkpoint: Checkpoint, identity: Identity) -> Loaded:
     """Loads a model in a worker."""
+    hide_torch()
+    import mlx_lm
+
     started, adapter = time.perf_counter(), checkpoint.adapter and str(checkpoint.adapter)
     try:
         model, _, config = mlx_lm.load(str(checkpoint.base), adapter_path=adapter, return_config=True)
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.tokenizer, local_files_only=True, trust_remote_code=False)
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         raise DataError(f"{checkpoint.adapter or checkpoint.base}: mlx-lm cannot load it: {cause}") from None
-    return Loaded(MlxEngine(model, tokenizer, config), identity, time.perf_counter() - started)
+    engine = MlxEngine(model, load_tokenizer(checkpoint.tokenizer), config)
+    return Loaded(engine, identity, time.perf_counter() - started)
 
 
 class MlxEngine(CheckpointVocabulary, SerialEngine):
     def __init__(self, model: Any, tokenizer: Any, config: dict[str, Any]) -> None:
+        from mlx_lm.models import cache
+
+        self._tools = cache
         text = config.get("text_config") or config
         super().__init__(tokenizer, config.get("eos_token_id", text.get("eos_token_id")), text.get("vocab_size", 0))
         self._model = model
         # A rotating or recurrent cache cannot be rewound.
-        self.reuse = "any" if all(type(layer) is KVCache for layer in make_prompt_cache(model)) else "none"
+        self.reuse = "any" if all(type(layer) is cache.KVCache for layer in cache.make_prompt_cache(model)) else "none"
 
     def forward(self, tokens: list[int], cache: Any, past: int, outputs: int) -> tuple[Logits, Any]:
-        cache = cache or make_prompt_cache(self._model)
+        cache = cache or self._tools.make_prompt_cache(self._model)
         logits = self._model(mx.array([tokens]), cache=cache)
         if not outputs:
             mx.eval([layer.state for layer in cache])  # MLX is lazy, so the output layer is never computed.
@@ -48,5 +52,5 @@ class MlxEngine(CheckpointVocabulary, SerialEngine):
 
     def copy(self, cache: Any, length: int) -> Any:
         copied = copy.deepcopy(cache)
-        trim_prompt_cache(copied, copied[0].offset - length)
+        self._tools.trim_prompt_cache(copied, copied[0].offset - length)
         return copied

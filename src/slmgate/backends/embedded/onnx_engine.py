@@ -10,6 +10,7 @@ from slmgate.backends.checkpoint import read_json
 from slmgate.backends.embedded.checkpoint_vocabulary import CheckpointVocabulary
 from slmgate.backends.embedded.engine import Logits, SerialEngine
 from slmgate.backends.embedded.loaded import Loaded
+from slmgate.backends.embedded.tokenizer_only import hide_torch, load_tokenizer
 from slmgate.backends.onnx import OnnxModel
 from slmgate.backends.onnx_file import import_onnxruntime, read_onnx
 from slmgate.errors import ConfigError, DataError
@@ -21,6 +22,7 @@ _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_E
 
 def load(model: OnnxModel, identity: Identity) -> Loaded:
     """Loads a graph in a worker."""
+    hide_torch()
     settings, started = identity.settings, time.perf_counter()
     session = open_session(model.graph, settings["device"], settings["optimization"], settings["threads"])
     return Loaded(OnnxEngine(model, session), identity, time.perf_counter() - started)
@@ -51,7 +53,7 @@ class OnnxEngine(CheckpointVocabulary, SerialEngine):
         config |= config.get("text_config") or {}
         generation = model.folder / "generation_config.json"
         ends = (read_json(generation) if generation.exists() else config).get("eos_token_id")
-        super().__init__(_tokenizer(model.tokenizer), ends, config.get("vocab_size", 0))
+        super().__init__(load_tokenizer(model.tokenizer), ends, config.get("vocab_size", 0))
         self._empty = {name: self._empty_cache(name, config) for name in self._info.cache}
         # With scaled activations, a token's result depends on the other tokens of its step. A reused prefix
         # would make an answer depend on the requests before it.
@@ -80,12 +82,3 @@ class OnnxEngine(CheckpointVocabulary, SerialEngine):
 
     def copy(self, cache: Cache, length: int) -> Cache:
         return {name: np.ascontiguousarray(tensor[:, :, :length]) for name, tensor in cache.items()}
-
-
-def _tokenizer(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    except Exception as error:
-        raise DataError(f"{folder}: transformers cannot load the tokenizer: {error!s:.300}") from None

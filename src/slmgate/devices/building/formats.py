@@ -77,7 +77,9 @@ class Onnx(Format):
 
     def tools(self, source: Source) -> dict[str, str]:
         versions("onnx", "onnx", "onnx-ir")
-        converter = {"converter": _named("build", "torch", "transformers")} if isinstance(source, Checkpoint) else {}
+        converter = (
+            {"converter": _named("transformers", "torch", "transformers")} if isinstance(source, Checkpoint) else {}
+        )
         return converter | {"quantizer": _named("onnx", "onnxruntime")}
 
     def write(self, source: Checkpoint | OnnxModel, recipe: Recipe, target: Path) -> None:

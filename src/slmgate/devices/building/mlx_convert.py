@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from slmgate.backends.checkpoint import read_json
+from slmgate.backends.embedded.tokenizer_only import hide_torch
 from slmgate.backends.mlx import BUILT_FOR_MLX
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -11,6 +12,7 @@ _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 def convert(checkpoint: Path, target: Path, quantization: str) -> None:
     """A quantized build keeps its other tensors in float16, so it differs from the F16 build only by quantization."""
+    hide_torch()
     import mlx_lm
 
     bits = None if quantization in _DTYPES else int(quantization[1:])

@@ -1,0 +1,1 @@
+"""Finds the step between a fine-tune and its server that made the model worse."""
