@@ -105,3 +105,10 @@ def test_outputs_for_other_questions_do_not_pass_once_they_are_stored(run, jsonl
     jsonl("base.jsonl", [{"id": str(n), "output": "yes"} for n in range(60)])
     for candidate in ("o.jsonl", stored.id):
         assert slmgate.gate(candidate, baseline="base.jsonl", data="d.jsonl").decision == "inconclusive"
+
+
+def test_a_score_with_missing_outputs_is_shown_as_a_range(run, cli):
+    data = [{"id": n, "input": f"q{n}", "expected": "ok"} for n in range(10)]
+    summary = run([{"id": n, "output": "ok" if n else "no"} for n in range(9)], data)
+    assert summary.slices[0].possible == (0.8, 0.9)
+    assert "80.0 to 90.0" in cli("show", summary.id).stdout

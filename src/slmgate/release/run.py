@@ -6,7 +6,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Unpack
 
+from msgspec.structs import replace
+
 from slmgate.config.loading import load_config
+from slmgate.data.robustness import holding
+from slmgate.data.variants import source_id
 from slmgate.episodes.transcripts import output_of
 from slmgate.errors import UsageError
 from slmgate.records import OVERALL, SCORE, Outcome, Run
@@ -64,15 +68,18 @@ def show(
 
 
 def summarize(run: Run) -> RunSummary:
+    """A run in figures. Variants count in their own slices, and in no other score."""
+    originals = [outcome for outcome in run.outcomes if source_id(outcome.example) is None]
     by_metric, by_slice = defaultdict(list), defaultdict(list)
-    for outcome in run.outcomes:
+    for outcome in originals:
         for metric, value in outcome.scores.items():
             by_metric[metric].append(value)
+    for outcome in run.outcomes:
         for name in outcome.example.slices:
             by_slice[name].append(outcome)
     errors = [outcome.error or "no score" for outcome in run.outcomes if not outcome.scores]
     endings = Counter(generation.finish_reason for outcome in run.outcomes for generation in outcome.generations)
-    corpus = _corpus_values(run)
+    corpus = _corpus_values(replace(run, outcomes=originals))
     return RunSummary(
         id=run.id,
         model=run.model,
@@ -88,9 +95,10 @@ def summarize(run: Run) -> RunSummary:
         reused=run.reused,
         metrics={metric: fmean(values) for metric, values in by_metric.items()}
         | {metric: value.candidate for metric, value in corpus.items()},
-        slices=[_slice_score(*named) for named in [(OVERALL, run.outcomes), *sorted(by_slice.items())]],
-        failures=dict(Counter(outcome.failure for outcome in run.outcomes if outcome.failure).most_common()),
-        confusion=confusion(run.outcomes),
+        slices=[_slice_score(*named) for named in [(OVERALL, originals), *sorted(by_slice.items())]],
+        failures=dict(Counter(outcome.failure for outcome in originals if outcome.failure).most_common()),
+        confusion=confusion(originals),
+        robustness=holding(run.outcomes),
         manifest=run.manifest,
         ran_on=sum(ran_on(generation) for outcome in run.outcomes for generation in outcome.generations),
         class_metrics=[metric for metric, value in corpus.items() if value.of_class],
@@ -109,7 +117,9 @@ def _slice_score(name: str, outcomes: Sequence[Outcome]) -> SliceScore:
     scores = [outcome.scores[SCORE] for outcome in outcomes if SCORE in outcome.scores]
     bounded = scores and min(scores) >= 0 and max(scores) <= 1
     lo, hi = wilson(sum(scores), len(scores)) if bounded else (None, None)
-    return SliceScore(slice=name, n=len(outcomes), score=fmean(scores) if scores else None, lo=lo, hi=hi)
+    n, missing = len(outcomes), sum(not outcome.scores for outcome in outcomes)
+    possible = (sum(scores) / n, (sum(scores) + missing) / n) if bounded and missing else None
+    return SliceScore(slice=name, n=n, score=fmean(scores) if scores else None, lo=lo, hi=hi, possible=possible)
 
 
 def _shown(outcome: Outcome) -> ShownExample:
