@@ -50,7 +50,7 @@ LANGUAGES = {
         "optie", "ik kies", "is juist|is correct", "niet", "is fout|is onjuist|is niet",
         "", "en", {"duizend": _K, "miljoen": _M, "miljard": _B}),
     "English": Language(
-        "", "", "", "about|approximately|around|roughly|exactly", "question|q|problem|user|human",
+        "", "", "", "about|approximately|around|roughly|exactly", "question|Q|problem|user|human",
         "option|choice|letter", "", "",
         "not|never|cannot be|can't be|can’t be|not be|isn't|isn’t|wasn't|wasn’t|not equal|not equal to|neither|nor"
         "|anything but|no longer",
@@ -133,27 +133,29 @@ LANGUAGES = {
 
 # Letters of the scripts that put a space between words, so that a phrase must not end inside a word.
 _SPACED = r"[A-Za-zÀ-ɏЀ-ӿء-ۿऀ-ॣঀ-ৣḀ-ỿ]"
+_IS_SPACED = re.compile(_SPACED)
 
 
 def any_of(phrases: list[str]) -> str:
-    """A pattern for whole phrases, in the cases that a sentence or a heading gives them.
+    """A pattern for whole phrases in any case. A word of one letter is lower-case, since a capital labels an option."""
+    spaced, unspaced = [], []
+    for phrase in sorted(set(phrases), key=lambda phrase: (-len(phrase), phrase)):
+        if _IS_SPACED.match(phrase):
+            spaced.append(re.escape(phrase) if len(phrase) > 1 else f"(?-i:{phrase})")
+        else:
+            unspaced.append(re.escape(phrase))
+    # The bounds stand once, because a large set of characters is slow to compile.
+    return "(?:" + "|".join([rf"(?<!{_SPACED})(?i:{'|'.join(spaced)})(?!{_SPACED})", *unspaced]) + ")"
 
-    Each alternative starts with a plain character, which lets a search skip ahead.
-    """
-    forms = {form for phrase in phrases for form in (phrase, phrase.capitalize(), phrase.title(), phrase.upper())}
-    # A capital by itself is an option's label.
-    forms = {form for form in forms if len(form) > 1 or not form.isupper() or form == "Q"}
-    patterns = []
-    for form in sorted(forms, key=lambda form: (-len(form), form)):
-        opening = rf"(?<!{_SPACED}.)" if re.match(_SPACED, form) else ""
-        ending = rf"(?!{_SPACED})" if re.match(_SPACED, form[-1]) else ""
-        patterns.append(re.escape(form[0]) + opening + re.escape(form[1:]) + ending)
-    return f"(?:{'|'.join(patterns)})"
+
+def phrases_of(name: str) -> list[str]:
+    """The phrases of one column, in every language."""
+    return [phrase for row in LANGUAGES.values() for phrase in getattr(row, name).split("|") if phrase]
 
 
 def column(name: str) -> str:
     """A pattern for the phrases of one column, in every language."""
-    return any_of([phrase for row in LANGUAGES.values() for phrase in getattr(row, name).split("|") if phrase])
+    return any_of(phrases_of(name))
 
 
 MAGNITUDES = {

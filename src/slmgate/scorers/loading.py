@@ -11,7 +11,6 @@ from slmgate.plugins import load_plugin
 from slmgate.records import SCORE, Example
 from slmgate.scorers.base import Context, Scorer
 from slmgate.scorers.function import Function
-from slmgate.scorers.numerals import amount
 from slmgate.settings import convert
 
 ScorerSpec = str | dict[str, Any]
@@ -60,6 +59,8 @@ def _are_worked_sums(golds: list[Any]) -> bool:
     """Golds that end as GSM8K's do, in `#### 18`. A Markdown heading starts with the same four signs."""
     if not any(isinstance(gold, str) and "####" in gold for gold in golds):
         return False
+    from slmgate.scorers.numerals import amount  # Its patterns take a while to compile.
+
     endings = [gold.rpartition("####")[2].strip() if isinstance(gold, str) else gold for gold in golds]
     numbers = [end for end in endings if amount(end) is not None and not re.search(r"\n|\d[.)] +\w", str(end))]
     return 2 * len(numbers) > len(golds)

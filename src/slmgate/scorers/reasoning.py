@@ -38,6 +38,8 @@ def without_reasoning(text: str, inside: bool = False) -> Reply:
         text = _BARE_HEADER.sub(r"<|end|><|channel|>\1<|message|>", text)
     if "<|channel|>" in text:
         return _from_channels(text)
+    if not inside and not any(mark in text for mark in "<[◁"):
+        return Reply(text.strip(), False)
     kept: list[str] = []
     start = 0
     for tag in _TAG.finditer(text):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from slmgate.scorers.languages import column
+from slmgate.scorers.languages import column, phrases_of
 from slmgate.scorers.text import CORRECTION
 
 T = TypeVar("T")
@@ -26,6 +26,10 @@ _MARKER = re.compile(
 # Many languages put the verb last, so that the answer follows the noun directly.
 _OTHER_MARKER = re.compile(
     rf"{column('answer')}(?P<final> ?{column('final')})?[*_\"】]{{0,3}}(?: ?{column('equals')})?(?: ?[:：=]|[ ]*\n)?"
+)
+# Much quicker than that search, and it rules out most English texts.
+_MAY_BE_OTHER = re.compile(
+    "|".join(sorted({form for noun in phrases_of("answer") for form in (noun, noun.capitalize(), noun.upper())}))
 )
 _NOT_MEANT = re.compile(
     r"\b(?:if|whether|suppose|assume|assuming|wrong|incorrect|tempting|naive|not|compute|calculate|to \w+"
@@ -62,6 +66,8 @@ def statements(text: str) -> list[Statement]:
 
 
 def _in_other_languages(text: str) -> Iterator[Statement]:
+    if not _MAY_BE_OTHER.search(text):
+        return
     for match in _OTHER_MARKER.finditer(text):
         start, end = match.span()
         final = bool(match["final"] or _OTHER_FINAL.search(text, max(start - 16, 0), start))
