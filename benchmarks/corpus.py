@@ -14,7 +14,7 @@ import numpy as np
 
 from slmgate.config.policy import Policy
 from slmgate.gating.pairs import Pair
-from slmgate.gating.rows import findings
+from slmgate.gating.rows import row_results
 from slmgate.records import CORPUS_METRICS, Example, Identity, Manifest, Outcome, Prompting, Run, Selection
 from slmgate.scorers.base import Answer, Context
 from slmgate.scorers.loading import load_scorer
@@ -131,7 +131,7 @@ def seconds_to_compare(case):
         outcomes = [Outcome(e, scores={"score": s.value, **s.details}, counts={kind: s.counts}) for e, s in scored]
         runs.append(Run(id="", model="", task="", outcomes=outcomes, manifest=manifest))
     started = time.process_time()
-    findings([Pair(*runs, Policy())])
+    row_results([Pair(*runs, Policy())])
     return time.process_time() - started
 
 

@@ -8,6 +8,9 @@ from .devices.sweep import sweep as sweep
 from .files.rows import Reading as Reading
 from .judges.calibrate import judge_calibrate as judge_calibrate
 from .judges.calibrate import judge_sheet as judge_sheet
+from .ledger.promote import promote as promote
+from .ledger.reading import decisions as decisions
+from .ledger.waive import waive as waive
 from .lookback.bisect import bisect as bisect
 from .lookback.export import export as export
 from .lookback.history import history as history
@@ -28,7 +31,6 @@ from .release.labels import data_incident as data_incident
 from .release.labels import data_relabel as data_relabel
 from .release.overlap import overlap as overlap
 from .release.plan import plan as plan
-from .release.promote import promote as promote
 from .release.run import run as run
 from .release.run import show as show
 from .starter.projects import demo as demo

@@ -254,7 +254,7 @@ class TestPromotion:
 
     def test_a_damaged_lock_is_an_error(self, project, promoted):
         lock = project / "slmgate.lock"
-        lock.write_text(json.dumps({**json.loads(lock.read_text()), "format": 2}))
+        lock.write_text(json.dumps({**json.loads(lock.read_text()), "format": 3}))
         with pytest.raises(ConfigError, match=r"slmgate\.lock cannot be read"):
             slmgate.gate("bad")
 

@@ -20,10 +20,10 @@ def test_the_labels_that_it_asks_for_do_detect_the_drop(project):
     assert grown.smallest_detectable_drop == pytest.approx(0.05, abs=0.005)
 
 
-def test_a_warning_carries_the_plans_number(jsonl):
-    files = score_files(jsonl, flips(100, 3, 2))
+def test_the_advice_for_an_equal_model_is_the_plans_number(jsonl):
+    files = score_files(jsonl, flips(100, 3, 3))
     (row,) = slmgate.plan(*files).slices
-    assert row.churn == 0.05
+    assert row.churn == 0.06
     assert f"about {row.labels_to_rule_out} more labels" in slmgate.compare(*files).reasons[0].message
 
 

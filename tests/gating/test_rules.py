@@ -5,9 +5,7 @@ from support.scores import decided, flips, row_of, rules, runs_of
 
 from slmgate.config.policy import Policy, Tolerance
 from slmgate.errors import DataError
-from slmgate.gating.decide import with_reasons
-from slmgate.gating.incidents import incident_reasons
-from slmgate.gating.pairs import Pair
+from slmgate.gating.decide import ruling as ruling_of
 from slmgate.gating.ranking import rank
 from slmgate.gating.rows import paired_row
 from slmgate.records import Example
@@ -143,8 +141,8 @@ def test_an_uncalibrated_judge_can_neither_pass_nor_block():
     ("old", "new", "ruling"), [(1, 0, "block"), (0, 0, "warn"), (0, 1, "pass"), (0.9, 0.1, "block"), (0.9, 0.8, "warn")]
 )
 def test_one_incident_is_enough(old, new, ruling):
-    pair = Pair(*runs_of([(old, new, ["incident"])]), Policy())
-    assert with_reasons(decided(flips(200)), incident_reasons(pair)).decision == ruling
+    decision = decided([(old, new, ["incident"])])
+    assert ruling_of(reason for reason in decision.reasons if reason.rule == "incident") == ruling
 
 
 def test_a_failed_request_stays_in_the_denominator_and_is_no_wrong_answer():
@@ -218,10 +216,10 @@ def test_the_group_is_told_with_its_counts():
 
 
 def test_precedence():
-    decision, seen = decided(flips(200)), []
+    findings, seen = [], []
     for level in ("note", "warn", "inconclusive", "block", "warn"):
-        decision = with_reasons(decision, [Reason(level=level, rule="budget", message="")])
-        seen.append(decision.decision)
+        findings.append(Reason(level=level, rule="budget", message=""))
+        seen.append(decided(flips(200), findings=findings).decision)
     assert seen == ["pass", "warn", "inconclusive", "block", "block"]
 
 

@@ -3,7 +3,6 @@ from xml.etree import ElementTree
 import pytest
 from support.decisions import HOSTILE, saying, tickets
 
-from slmgate.gating.decide import with_reasons
 from slmgate.report import wording
 from slmgate.report.junit import render_junit
 from slmgate.results.decision import Reason
@@ -27,7 +26,7 @@ def test_the_rows_that_block_are_the_cases_that_fail():
 )
 @pytest.mark.parametrize("row", [{}, {"task": "tickets", "metric": "score", "slice": "tier:gold"}])
 def test_it_fails_exactly_when_the_command_does(level, fail_on_warn, failures, errors, row):
-    decision = with_reasons(tickets(broken=False), [Reason(level=level, rule="some-rule", message="Because.", **row)])
+    decision = tickets(broken=False, findings=[Reason(level=level, rule="some-rule", message="Because.", **row)])
     root = parsed(decision, fail_on_warn=fail_on_warn)
     assert (int(root.get("failures")), int(root.get("errors"))) == (failures, errors)
     assert f"{level} (some-rule): Because." in "".join(root.itertext())

@@ -5,6 +5,7 @@ import random
 
 from slmgate.config.policy import Policy
 from slmgate.gating.decide import decide
+from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair
 from slmgate.records import Example, Generation, Identity, Manifest, Outcome, Prompting, Run, Selection, digest
 
@@ -27,11 +28,11 @@ def run_of(model, outcomes, task="tickets", pinned="verified", **settings):
     return Run(id=manifest.run_id, model=model, task=task, outcomes=outcomes, manifest=manifest)
 
 
-def decision_of(baseline, candidate, **policy):
-    return decide([Pair(baseline, candidate, Policy(**policy))], Policy(**policy))
+def decision_of(baseline, candidate, findings=(), **policy):
+    return decide(Evidence([Pair(baseline, candidate, Policy(**policy))], [*findings]), Policy(**policy))
 
 
-def tickets(n=240, *, broken=True, teams=3, pinned="verified"):
+def tickets(n=240, *, broken=True, teams=3, pinned="verified", findings=()):
     """A `broken` candidate says USD on every third German ticket. It always mends every 80th id."""
     before, after = [], []
     for index in range(n):
@@ -42,14 +43,14 @@ def tickets(n=240, *, broken=True, teams=3, pinned="verified"):
         after.append(_outcome(example, example.expected | wrong_currency))
     baseline = run_of("prod", before, kv_cache="f16")
     candidate = run_of("v7.Q4_K_M", after, pinned=pinned, kv_cache="q8_0")
-    return decision_of(baseline, candidate, critical=("lang:*",))
+    return decision_of(baseline, candidate, findings, critical=("lang:*",))
 
 
 def saying(text, n=60):
     """A block in which every name and text holds `text`."""
 
     def outcomes(output, score):
-        examples = (Example(f"{index} {text}", text, text, (f"s {text}",)) for index in range(n))
+        examples = (Example(f"{index} {text}", f"{text} {index}", text, (f"s {text}",)) for index in range(n))
         scores = {"score": score, f"field.{text}": score}
         return [Outcome(example, [Generation(output)], scores, reason=text) for example in examples]
 

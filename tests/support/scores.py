@@ -2,6 +2,7 @@
 
 from slmgate.config.policy import Policy
 from slmgate.gating.decide import decide
+from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair
 from slmgate.records import Example, Outcome, Run
 
@@ -31,9 +32,11 @@ def runs_of(rows, examples=None):
     ]
 
 
-def decided(rows, examples=None, *, role="task", cluster=None, uncalibrated=None, **policy):
+def decided(rows, examples=None, *, role="task", cluster=None, uncalibrated=None, findings=(), **policy):
     policy = Policy(**policy)
-    return decide([Pair(*runs_of(rows, examples), policy, role, cluster, uncalibrated or {})], policy)
+    return decide(
+        Evidence([Pair(*runs_of(rows, examples), policy, role, cluster, uncalibrated or {})], [*findings]), policy
+    )
 
 
 def rules(decision, *levels):

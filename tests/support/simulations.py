@@ -9,11 +9,12 @@ from scipy.stats import binom, norm
 from support.scores import runs_of
 
 from slmgate.config.policy import Policy
+from slmgate.gating.corrections import corrected
 from slmgate.gating.early import EARLY_SHARE, EarlyStop
 from slmgate.gating.groups import find_group
 from slmgate.gating.pairs import Pair
-from slmgate.gating.row_rules import row_reasons
-from slmgate.gating.rows import findings, verdict
+from slmgate.gating.rows import row_results, verdict
+from slmgate.gating.rules.rows import blocks
 from slmgate.records import Example
 from slmgate.stats.bootstrap import resampled_sums
 from slmgate.stats.intervals import tango
@@ -92,8 +93,8 @@ def _sliced_pair(rng, slices, size, loss, gain):
     return Pair(*runs_of(rows), Policy(critical=("*",)))
 
 
-def _blocks(pair, share=1.0):
-    return any(reason.level == "block" for found in findings([pair], share) for reason in row_reasons(found))
+def _blocks(pair, spent=0.0):
+    return any(map(blocks, corrected(row_results([pair]), spent)))
 
 
 def block_rate(slices, size, loss, gain, trials):
@@ -114,7 +115,7 @@ def early_stopping(loss, gain, trials):
         stop = next((end for end in range(32, 1232, 32) if watch(pair.candidate.outcomes[end - 32 : end])), None)
         used.append(min(stop or 1200, 1200) / 1200)
         early += bool(stop)
-        blocked += bool(stop) or _blocks(pair, 1 - EARLY_SHARE)
+        blocked += bool(stop) or _blocks(pair, EARLY_SHARE)
     return np.median(used), early / trials, blocked / trials
 
 

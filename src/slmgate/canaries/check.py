@@ -1,6 +1,6 @@
 """Runs the canary's benchmarks on both models, and pairs them like any other task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain, islice
 
@@ -13,16 +13,13 @@ from slmgate.canaries.harness.client import HarnessClient
 from slmgate.config.canary import CanarySpec
 from slmgate.config.policy import Policy
 from slmgate.errors import ConfigError, UsageError
+from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair
-from slmgate.gating.rows import findings
-from slmgate.gating.wording import movement, points
-from slmgate.records import OVERALL, SCORE, Example, Generation, Outcome, Run
-from slmgate.results.decision import Reason
+from slmgate.records import Example, Generation, Outcome, Run
 from slmgate.runs.model import Model, generation_keys
 from slmgate.runs.project import Project
 from slmgate.runs.running import now
 from slmgate.runs.stored_model import StoredModel
-from slmgate.stats.significance import holm
 
 
 class Canary:
@@ -37,12 +34,12 @@ class Canary:
             for benchmark in self._harness.benchmarks(_chats(model)):
                 self._check(model, benchmark)
 
-    def run(self) -> tuple[list[Pair], list[Reason]]:
-        """The pairs, whose falls warn, and the reasons to block if the canary is set to."""
+    def run(self) -> Evidence:
+        """A pair for each benchmark. Its drop warns, or blocks if the canary is set to."""
         with closing(self._harness):
             olds, news = self._runs or [self._run_all(model) for model in (self._baseline, self._candidate)]
-        pairs = [Pair(old, new, self.policy, "canary") for old, new in zip(olds, news, strict=True)]
-        return pairs, list(_blocks(pairs, self.policy)) if self._spec.block else []
+        sides = zip(olds, news, strict=True)
+        return Evidence([Pair(old, new, self.policy, "canary", blocking=self._spec.block) for old, new in sides])
 
     def _order(self) -> Order:
         spec, project = self._spec, self._project
@@ -142,14 +139,3 @@ def _outcome(example: Example, generations: list[Generation], scores: dict[str, 
     if failed := next((generation for generation in generations if generation.failed), None):
         return Outcome(example, generations, error=failed.error or "no answer")
     return Outcome(example, generations, scores, error=None if scores else "the harness gave it no score")
-
-
-def _blocks(pairs: list[Pair], policy: Policy) -> Iterator[Reason]:
-    """As for critical rows: a drop beyond the tolerance that survives Holm's correction over the benchmarks."""
-    found = [f for f in findings(pairs) if (f.row.metric, f.row.slice) == (SCORE, OVERALL)]
-    for finding, p in zip(found, holm([finding.p_drop for finding in found]), strict=True):
-        if (finding.row.verdict == "regressed" or finding.collapsed) and p <= policy.max_false_block:
-            message = f"{movement(finding.row)}, beyond the {points(policy.max_drop)} that this canary allows."
-            yield Reason(
-                level="block", rule="canary", task=finding.row.task, metric=SCORE, slice=OVERALL, message=message
-            )

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from slmgate.canaries.check import Canary, as_spec
 from slmgate.config.loading import overridden
-from slmgate.gating.decide import decide
-from slmgate.ledger.lock import find_baseline
+from slmgate.gating.evidence import Evidence
+from slmgate.ledger.baseline import find_baseline
+from slmgate.ledger.recording import record
 from slmgate.results.decision import Decision
 from slmgate.runs.options import RunOptions
 from slmgate.runs.project import Project
@@ -46,5 +47,4 @@ def canary(
         candidate = project.model(model)
         reference, notes = find_baseline(project, baseline)
         trial = Canary(project, reference, candidate, spec)
-        pairs, reasons = trial.run()
-        return decide(pairs, trial.policy, [*notes, *reasons])
+        return record(project, "canary", reference, candidate, trial.run() + Evidence(findings=notes), trial.policy)

@@ -1,4 +1,4 @@
-"""The commands that decide: gate, compare, promote and plan."""
+"""The commands that decide: gate, compare and plan."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -125,20 +125,6 @@ def compare(
         **keys.arguments,
     )
     deliver(decision, reports)
-
-
-@commands.command()
-def promote(
-    model: Annotated[str, Argument(metavar="MODEL", help="A model whose gate passed or only warned.")],
-    json: Json = False,
-    config: ConfigFile = None,
-) -> None:
-    """Make a model the baseline, in slmgate.lock."""
-    import slmgate
-    from slmgate.cli.output import emit
-    from slmgate.report.lock import show_lock
-
-    emit(slmgate.promote(model, config=config), json, show_lock)
 
 
 @commands.command()

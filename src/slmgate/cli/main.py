@@ -12,6 +12,7 @@ from slmgate.cli import data, gate, run, schema
 from slmgate.devices import commands as devices
 from slmgate.errors import SlmgateError
 from slmgate.judges import commands as judges
+from slmgate.ledger import commands as ledger
 from slmgate.lookback import commands as lookback
 from slmgate.starter import commands as starter
 
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for module in (starter, run, gate, data, judges, devices, canaries, lookback, schema):
+for module in (starter, run, gate, ledger, data, judges, devices, canaries, lookback, schema):
     app.add_typer(module.commands)
 
 

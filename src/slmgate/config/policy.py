@@ -35,6 +35,9 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     slices: dict[str, Tolerance] = {}
     max_false_block: Annotated[float, Meta(gt=0, le=1)] = 0.10
     max_overlap: Fraction = 0.01
+    max_unproven_drop: Fraction | None = None
+    block_any_slice: Fraction | None = None
+    max_drift: Fraction | None = None
     incident_pass: Fraction = 1.0
     method: Literal["auto", "bootstrap"] = "auto"
     strict: bool = False

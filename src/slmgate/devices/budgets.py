@@ -1,14 +1,14 @@
 """Holds the device lane's figures to their bounds. A bound on what was not measured is inconclusive."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from slmgate.config.device import Budgets
 from slmgate.records import OVERALL
-from slmgate.results.decision import Decision, Reason
-from slmgate.results.device import Resources
+from slmgate.results.decision import Reason
+from slmgate.results.device import Agreement, Divergence, Resources
 
 _MEGABYTE = 1e6
 _GREEDY = "agreement needs greedy outputs from both sides"
@@ -23,9 +23,10 @@ class _Figure(NamedTuple):
     task: str | None = None
 
 
-def budget_reasons(budgets: Budgets, decision: Decision, tasks: list[str]) -> Iterator[Reason]:
-    assert decision.resources
-    figures = {"agreement": _of_agreement(decision, tasks), "budget": _of_resources(decision.resources)}
+def budget_reasons(budgets: Budgets, measured: dict[str, Any], tasks: list[str]) -> Iterator[Reason]:
+    """`measured` holds the lane's `agreement`, `divergence` and `resources`."""
+    agreement = _of_agreement(measured["agreement"], measured["divergence"] or [], tasks)
+    figures = {"agreement": agreement, "budget": _of_resources(measured["resources"])}
     for key, bound in msgspec.to_builtins(budgets).items():
         rule = "agreement" if key in figures["agreement"] else "budget"
         for name, value, why_not, task in figures[rule][key]:
@@ -35,15 +36,19 @@ def budget_reasons(budgets: Budgets, decision: Decision, tasks: list[str]) -> It
                 yield Reason(level="inconclusive", rule=rule, task=task, message=message)
             elif value < bound if key.startswith("min_") else value > bound:
                 message = f"{start} is {value:.4g}, {'below' if value < bound else 'above'} `{key}: {bound:g}`."
-                yield Reason(level="block", rule=rule, task=task, message=message)
+                yield Reason(
+                    level="block", rule=rule, task=task, metric=key, message=message, amount=abs(value - bound)
+                )
 
 
-def _of_agreement(decision: Decision, tasks: list[str]) -> dict[str, list[_Figure]]:
-    overall = [one for one in decision.agreement or () if one.slice == OVERALL]
+def _of_agreement(
+    agreement: list[Agreement], divergence: list[Divergence], tasks: list[str]
+) -> dict[str, list[_Figure]]:
+    overall = [one for one in agreement if one.slice == OVERALL]
     whole = {one.task: one.rate for one in overall if one.field is None}
     fields = [_Figure(f"agreement on {one.field}", one.rate, "", one.task) for one in overall if one.field]
-    kl = {one.task: one.kl_mean for one in decision.divergence or ()}
-    top = {one.task: one.top_token_agreement for one in decision.divergence or ()}
+    kl = {one.task: one.kl_mean for one in divergence}
+    top = {one.task: one.top_token_agreement for one in divergence}
     return {
         "min_agreement": [_Figure("the share of identical outputs", whole.get(t), _GREEDY, t) for t in tasks],
         "min_field_agreement": fields or [_Figure("agreement by field", None, _FIELDS)],

@@ -1,7 +1,6 @@
 """Real examples, padded to the context limit."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,10 +9,10 @@ from slmgate.backends.messages import prefixed
 from slmgate.config.device import DeviceSpec
 from slmgate.config.policy import Policy
 from slmgate.devices.sampling import sample
-from slmgate.gating.decide import decide
+from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair
 from slmgate.records import SCORE, Example, Generation, Request, Run
-from slmgate.results.decision import Change, Level, Reason, Row
+from slmgate.results.decision import Level, Reason
 from slmgate.results.device import ContextCheck
 from slmgate.runs.model import Model
 from slmgate.runs.scoring import Scoring
@@ -26,14 +25,6 @@ _LINES_TO_COUNT_BY = 10
 _BEYOND = 1.5
 # A template or tokenizer of the server's own may shorten a prompt a little.
 _CUT_BELOW = 0.9
-_KEPT_RULES = ("collapse", "critical-regression", "regression", "missing-scores")
-
-
-class AtTheLimit(NamedTuple):
-    check: ContextCheck | None = None
-    reasons: list[Reason] = []
-    rows: list[Row] = []
-    changed: list[Change] = []
 
 
 class _Padder:
@@ -62,17 +53,17 @@ class _Padder:
 
 def check_context(
     reference: Model, candidate: Model, task: Task, scoring: Scoring, policy: Policy, spec: DeviceSpec
-) -> AtTheLimit:
+) -> Evidence:
     advertised = candidate.backend.context_size() if isinstance(candidate.backend, Renders) else None
     if not (limit := spec.context or advertised):
-        return _untested(task, f"{candidate.name} does not tell it. Name it as `device.context`")
+        return untested(f"{candidate.name} does not tell it. Name it as `device.context`", task.name)
     chosen = [example for _, example in sample([task], spec.context_examples)]
     padder = _Padder([candidate, reference], task, chosen[0])
     if padder.tokens_a_line <= 0:
-        return _untested(task, "neither runtime tells a prompt's length")
+        return untested("neither runtime tells a prompt's length", task.name)
     room = limit - min(candidate.prompting(task).decoding.max_tokens, limit // 4)
     if not (filled := [padded for example in chosen if (padded := padder.fill(example, room))]):
-        return _untested(task, "the examples fill it already")
+        return untested("the examples fill it already", task.name)
     examples, counts = [example for example, _ in filled], [count for _, count in filled]
     too_long = padder.fill(chosen[0], round(max(limit, advertised or 0) * _BEYOND)) or filled[0]
     (beyond,) = candidate.ask([_one_token(candidate.requests(task, [too_long[0]])[0])])
@@ -83,17 +74,12 @@ def check_context(
     if any(_was_cut(outcome.generations[0], count) for outcome, count in zip(new.outcomes, counts, strict=True)):
         check = replace(check, cuts_silently=True)
     own_policy = replace(policy, critical=(SLICE,), metrics=(), floors={}, ranges={})
-    decided = decide([Pair(old, new, own_policy)], own_policy)
-    reasons += [
-        r for r in decided.reasons if r.rule in _KEPT_RULES and (r.slice == SLICE or r.rule == "missing-scores")
-    ]
-    rows = [row for row in decided.rows if (row.metric, row.slice) == (SCORE, SLICE)]
-    return AtTheLimit(check, reasons, rows, decided.changed)
+    return Evidence([Pair(old, new, own_policy, "probe")], reasons, {"context": check})
 
 
-def _untested(task: Task, why: str) -> AtTheLimit:
+def untested(why: str, task: str | None = None) -> Evidence:
     message = f"The context limit was not tested: {why}."
-    return AtTheLimit(reasons=[Reason(level="note", rule="context", task=task.name, message=message)])
+    return Evidence(findings=[Reason(level="note", rule="context", task=task, message=message)])
 
 
 def _padded(example: Example, lines: int) -> Example:

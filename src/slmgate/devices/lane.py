@@ -3,31 +3,30 @@
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import msgspec
-from msgspec.structs import replace
 
 from slmgate.config.device import DeviceSpec
 from slmgate.config.loading import overridden
 from slmgate.devices import agreement
 from slmgate.devices.budgets import budget_reasons
-from slmgate.devices.context import AtTheLimit, check_context
+from slmgate.devices.context import check_context, untested
 from slmgate.devices.divergence import divergence
 from slmgate.devices.resources import identity_sha256, measure_resources
 from slmgate.errors import BackendError, DataError
 from slmgate.files.text import read_text
-from slmgate.gating.decide import with_reasons
+from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair
-from slmgate.release.gate import gate_models
-from slmgate.release.preflight import check_policy, policy_of
+from slmgate.ledger.recording import record
+from slmgate.release.gate import gather
+from slmgate.release.preflight import check_policy, policy_of, with_critical
 from slmgate.results.decision import Decision, Reason
 from slmgate.results.device import Diagnosis, Resources
 from slmgate.runs.doctor import diagnose
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
 from slmgate.runs.project import Project
-from slmgate.runs.stored_model import StoredModel
 from slmgate.settings import Place
 
 
@@ -44,14 +43,14 @@ def device(
     """Quality, agreement and resources. `resources` is a file from `measure` on the target machine."""
     with Project(options) as project:
         lane = DeviceLane(project, project.model(reference), project.model(model), _spec(project, sustained_seconds))
-        check_policy(project, [critical] if isinstance(critical, str) else critical)
+        check_policy(project, critical)
         project.check([lane.reference, lane.candidate])
         carried = _carried(Path(resources), lane.candidate) if resources else None
         diagnosis = diagnose(lane.reference, lane.candidate, project.tasks)
-        decision = lane.run(critical, show_heldout, carried)
         blame = "Differences in the outputs are not the weights' alone."
         faults = [Reason(level="warn", rule="prompt", message=f"{f.message} {blame}") for f in diagnosis.findings]
-        return with_reasons(replace(decision, doctor=diagnosis), faults)
+        evidence = lane.gather(critical, show_heldout, carried) + Evidence([], faults, {"doctor": diagnosis})
+        return lane.decide("device", evidence, critical, show_heldout)
 
 
 def doctor(baseline: str | Path, candidate: str | Path, **options: Unpack[RunOptions]) -> Diagnosis:
@@ -73,51 +72,57 @@ class DeviceLane:
         self._project, self._spec = project, spec
         self._tasks = [task for task in project.tasks if not task.spec.smoke] or project.tasks
 
-    def run(self, critical: Sequence[str], show_heldout: bool = False, resources: Resources | None = None) -> Decision:
-        decision, pairs = gate_models(
-            self._project, self.reference, self.candidate, critical=critical, show_heldout=show_heldout
-        )
-        if decision.stopped:
-            return decision
+    def gather(
+        self, critical: Sequence[str], show_heldout: bool = False, resources: Resources | None = None
+    ) -> Evidence:
+        """The gate's evidence, with agreement, the context limit and resources, held to the budgets."""
+        evidence = gather(self._project, self.reference, self.candidate, critical=critical)
+        if evidence.stopped:
+            return evidence
         try:
-            decision = self._with_agreement(decision, pairs, show_heldout)
-            decision = self._with_context(decision)
+            evidence += self._agreement(evidence.main_pairs, show_heldout)
+            evidence += self._at_the_limit()
             resources = resources or measure_resources(self.candidate, self._tasks, self._spec)
         except BackendError as error:
             message = f"The device check broke off after the quality run: {error}"
-            return with_reasons(decision, [Reason(level="inconclusive", rule="budget", message=message)])
-        decision = replace(decision, resources=resources)
-        return with_reasons(decision, budget_reasons(self._spec.budgets, decision, [t.name for t in self._tasks]))
+            return evidence + Evidence(findings=[Reason(level="inconclusive", rule="budget", message=message)])
+        evidence += Evidence(figures={"resources": resources})
+        over = budget_reasons(self._spec.budgets, evidence.figures, [task.name for task in self._tasks])
+        return evidence + Evidence(findings=list(over))
 
-    def _with_agreement(self, decision: Decision, pairs: list[Pair], show_heldout: bool) -> Decision:
+    def decide(self, command: str, evidence: Evidence, critical: Sequence[str], show_heldout: bool = False) -> Decision:
+        """Decides, and stores the decision. Other budgets, or another machine's figures, can lift a block."""
+        project, resources = self._project, evidence.figures.get("resources")
+        terms = [self._spec.budgets, self._spec.context, resources and resources.hardware]
+        policy = with_critical(project.config.gate, critical)
+        sides = self.reference, self.candidate
+        return record(
+            project, command, *sides, evidence, policy, tasks=project.tasks, terms=terms, show_heldout=show_heldout
+        )
+
+    def _agreement(self, pairs: list[Pair], show_heldout: bool) -> Evidence:
         by_task = {pair.task: pair for pair in pairs if pair.role != "canary" and agreement.is_greedy(pair)}
         greedy = {task: by_task[task.name] for task in self._tasks if task.name in by_task}
-        decision = replace(
-            decision,
-            agreement=[rate for pair in greedy.values() for rate in agreement.agreement(pair)],
-            first_differences=[one for p in greedy.values() for one in agreement.first_differences(p, show_heldout)],
-            explanations=decision.explanations
-            + [e for p in greedy.values() for e in agreement.gathering(p, show_heldout)],
-            noise_floor=agreement.noise_floor(self.candidate, list(greedy), self._spec.noise_examples),
-        )
+        figures: dict[str, Any] = {
+            "agreement": [rate for pair in greedy.values() for rate in agreement.agreement(pair)],
+            "first_differences": [one for p in greedy.values() for one in agreement.first_differences(p, show_heldout)],
+            "noise_floor": agreement.noise_floor(self.candidate, list(greedy), self._spec.noise_examples),
+        }
         with closing(self.reference), closing(self.candidate):
             found = [divergence(self.reference, self.candidate, t, self._spec.divergence_examples) for t in self._tasks]
-        return replace(decision, divergence=list(filter(None, found)) or None)
+        return Evidence(
+            figures=figures | {"divergence": list(filter(None, found)) or None},
+            explanations=[one for pair in greedy.values() for one in agreement.gathering(pair, show_heldout)],
+        )
 
-    def _with_context(self, decision: Decision) -> Decision:
-        found = self._at_the_limit()
-        decision = replace(decision, rows=decision.rows + found.rows, changed=decision.changed + found.changed)
-        return with_reasons(replace(decision, context=found.check), found.reasons)
-
-    def _at_the_limit(self) -> AtTheLimit:
+    def _at_the_limit(self) -> Evidence:
         """One task is enough, since the limit is the runtime's."""
         if not self._spec.context_examples:
-            return AtTheLimit()
+            return Evidence()
         task = next((task for task in self._tasks if not self._project.scoring(task).asking), None)
         models = (self.reference, self.candidate)
-        if task is None or any(isinstance(m, StoredModel) or m.identity.answers_by for m in models):
-            message = "The context limit was not tested: that needs both runtimes, and a task with no judge."
-            return AtTheLimit(reasons=[Reason(level="note", rule="context", message=message)])
+        if task is None or any(model.live is not model or model.traits.replays for model in models):
+            return untested("that needs both runtimes, and a task with no judge")
         return check_context(*models, task, self._project.scoring(task), policy_of(self._project, task), self._spec)
 
 

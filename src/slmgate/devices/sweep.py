@@ -16,7 +16,7 @@ from slmgate.errors import UsageError
 from slmgate.progress import log
 from slmgate.records import OVERALL
 from slmgate.release.preflight import check_policy
-from slmgate.results.decision import Decision, Row
+from slmgate.results.decision import Decision
 from slmgate.results.sweep import Rung, Sweep
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
@@ -45,7 +45,7 @@ def sweep(
         name: _recipe(name) for name in ([quantizations] if isinstance(quantizations, str) else quantizations) or LADDER
     }
     with Project(options) as project:
-        check_policy(project, [critical] if isinstance(critical, str) else critical)
+        check_policy(project, critical)
         stem = Path(checkpoint).absolute().name.removesuffix(".gguf")
         folder = Path(output) if output else project.config.root / "sweep"
 
@@ -109,7 +109,7 @@ def _brief(spec: DeviceSpec) -> DeviceSpec:
 
 
 def _rung(name: str, path: str, lane: DeviceLane, critical: Sequence[str], project: Project, spec: DeviceSpec) -> Rung:
-    decision = lane.run(critical)
+    decision = lane.decide("sweep", lane.gather(critical), critical)
     rows = [row for row in decision.rows if row.critical]
     passes = decision.decision in ("pass", "warn")
     return Rung(
@@ -117,21 +117,12 @@ def _rung(name: str, path: str, lane: DeviceLane, critical: Sequence[str], proje
         path=path,
         decision=decision.decision,
         passes=passes,
-        proven=passes and bool(rows) and all(map(_rules_out_a_drop, rows)) and not _lacks_a_slice(decision),
+        proven=passes and decision.proven and not any(reason.rule == "underpowered" for reason in decision.reasons),
         reasons=decision.reasons,
         rows=rows,
         agreement=_agreement(decision),
         resources=decision.resources or measure_resources(lane.candidate, project.tasks, spec),
     )
-
-
-def _rules_out_a_drop(row: Row) -> bool:
-    worst = -row.hi if row.lower_is_better and row.hi is not None else row.lo
-    return worst is not None and worst >= -row.max_drop
-
-
-def _lacks_a_slice(decision: Decision) -> bool:
-    return any(reason.rule == "underpowered" for reason in decision.reasons)
 
 
 def _agreement(decision: Decision) -> float | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from slmgate.gating.pairs import Pair
 from slmgate.records import SCORE, Outcome
-from slmgate.results.decision import Answer, Change, Difference
+from slmgate.results.decision import Change, Difference, SideAnswer
 
 _NOT_INPUTS = ("model.attempt", "selection.")
 
@@ -47,6 +47,7 @@ def changes(pair: Pair, show_heldout: bool) -> tuple[list[Change], int]:
             expected=example.expected,
             slices=tuple(dict.fromkeys(new.example.slices + old.example.slices)),
             metrics=moved[place],
+            heldout=is_heldout(old, new),
         )
 
     found = sorted(
@@ -55,12 +56,12 @@ def changes(pair: Pair, show_heldout: bool) -> tuple[list[Change], int]:
     return found, len(moved) - len(shown)
 
 
-def _answer(outcome: Outcome, score: float) -> Answer:
+def _answer(outcome: Outcome, score: float) -> SideAnswer:
     first = outcome.generations[0] if outcome.generations else None
     output = outcome.output
     if first and first.tool_calls and not output:
         output = msgspec.json.encode(first.tool_calls).decode()
-    return Answer(
+    return SideAnswer(
         output=output,
         score=score if score == score else None,
         reason=outcome.reason,
@@ -70,7 +71,9 @@ def _answer(outcome: Outcome, score: float) -> Answer:
 
 def differences(pairs: Sequence[Pair]) -> list[Difference]:
     """Each input in which the manifests differ. One that differs in the same way in every task is given once."""
-    pinned = [pair for pair in pairs if pair.baseline.manifest and pair.candidate.manifest and pair.role != "canary"]
+    pinned = [
+        pair for pair in pairs if pair.baseline.manifest and pair.candidate.manifest and pair.role in ("task", "smoke")
+    ]
     by_task = {
         pair.task: list(_differing("", *(msgspec.to_builtins(run.manifest) for run in (pair.baseline, pair.candidate))))
         for pair in pinned

@@ -1,76 +1,116 @@
-"""From pairs of runs to a decision."""
+"""From evidence to a decision. Every decision is made here."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
 import msgspec
-from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
 from slmgate.gating.changes import changes, differences
+from slmgate.gating.corrections import corrected
+from slmgate.gating.evidence import Evidence
 from slmgate.gating.explain import explain
 from slmgate.gating.pairs import Pair
-from slmgate.gating.row_rules import row_reasons
-from slmgate.gating.rows import findings
-from slmgate.gating.task_rules import is_cut_off, task_reasons
+from slmgate.gating.pooling import pooled_pairs, pooled_result
+from slmgate.gating.rows import row_results
+from slmgate.gating.rules import apply_rules
+from slmgate.gating.rules.registry import Case
+from slmgate.gating.rules.tasks import is_cut_off
+from slmgate.gating.waivers import finding_key, with_waiver
 from slmgate.records import Run
-from slmgate.results.decision import Decision, Level, Reason, Ruling, Side
+from slmgate.results.decision import Decision, Level, Reason, Row, Ruling, Side
+from slmgate.results.waiver import Waiver
 
 _PRECEDENCE = get_args(Level)
-_EXPLAINED = ("critical-regression", "collapse", "regression", "floor", "smoke")
+_EXPLAINED = ("critical-regression", "collapse", "slice-regression", "regression", "floor", "smoke")
 
 
 def decide(
-    pairs: Sequence[Pair],
-    policy: Policy,
-    more: Iterable[Reason] = (),
-    *,
-    show_heldout: bool = False,
-    final_share: float = 1.0,
-    unfinished: Pair | None = None,
+    evidence: Evidence, policy: Policy, *, waivers: Sequence[Waiver] = (), show_heldout: bool = False
 ) -> Decision:
-    """Applies every rule that needs only the runs; `more` are the reasons that the caller found.
+    """Tests every row, applies every rule, and rules on the gravest finding.
 
-    The `unfinished` pair was stopped for how it looked, so its rows are shown and no fixed-size test is made of them.
+    Args:
+        evidence: What the checks have gathered.
+        policy: The general policy, for the record. Each pair carries the policy that it is judged by.
+        waivers: The waivers for this candidate. They do not apply to a run that stopped before its end.
+        show_heldout: Whether the decision may quote held-out examples.
     """
-    found = findings(pairs, final_share)
-    reasons = [*more, *(reason for f in found if f.pair is not unfinished for reason in row_reasons(f))]
-    reasons += [reason for pair in pairs if pair is not unfinished for reason in task_reasons(pair)]
-    baseline, candidate = _side([pair.baseline for pair in pairs]), _side([pair.candidate for pair in pairs])
-    reasons += [*_same_run(pairs), *_unverified("baseline", baseline), *_unverified("candidate", candidate)]
+    pairs = evidence.pairs
+    main, (baseline, candidate) = evidence.main_pairs, sides_of(evidence)
+    pooling = pooled_pairs(pairs)
+    results = corrected(row_results(pairs) + ([pooled_result(pooling)] if pooling else []), evidence.spent)
+    pooled = results.pop() if pooling else None
+    # A pair that was stopped for how it looked is shown, but a test for a fixed size would be biased on it.
+    whole = [pair for pair in pairs if not pair.stopped_early]
+    case = Case(baseline, candidate, whole, [r for r in results if not r.pair.stopped_early], pooled)
+    reasons = _without_repeats([*evidence.findings, *apply_rules(case)])
+    reasons = [with_waiver(reason, () if evidence.stopped else waivers) for reason in reasons]
+    reasons.sort(key=lambda reason: _PRECEDENCE.index(reason.level))
+    rows = [result.row for result in results] + evidence.rows
     changed = [changes(pair, show_heldout) for pair in sorted(pairs, key=lambda pair: pair.role != "task")]
     troubled = {reason.task for reason in reasons if reason.rule in _EXPLAINED}
-    decision = Decision(
-        decision="inconclusive",
-        policy=_policy_in_force(policy, pairs),
+    explanations = [one for pair in main if pair.task in troubled for one in explain(pair, show_heldout)]
+    open_drop, proven = _what_is_proven(rows, reasons)
+    return Decision(
+        decision=ruling(reasons),
+        policy=_policy_in_force(policy, main),
         baseline=baseline,
         candidate=candidate,
-        reasons=[],
-        rows=[finding.row for finding in found],
-        changed=[change for shown, _ in changed for change in shown],
+        reasons=reasons,
+        rows=rows,
+        changed=[change for shown, _ in changed for change in shown] + evidence.changed,
         heldout_changed=sum(hidden for _, hidden in changed),
-        explanations=[told for pair in pairs if pair.task in troubled for told in explain(pair, show_heldout)],
+        stopped=evidence.stopped,
+        explanations=explanations + evidence.explanations,
         differences=differences(pairs),
+        calibrations=[one for at, one in enumerate(evidence.calibrations) if one not in evidence.calibrations[:at]],
+        open_drop=open_drop,
+        proven=proven,
+        pooled=pooled and pooled.row,
+        waivers=[reason.waiver for reason in reasons if reason.waiver],
+        **evidence.figures,
     )
-    return with_reasons(decision, reasons)
-
-
-def with_reasons(decision: Decision, more: Iterable[Reason]) -> Decision:
-    """The decision with further reasons, the gravest first."""
-    reasons = sorted([*decision.reasons, *more], key=lambda reason: _PRECEDENCE.index(reason.level))
-    return replace(decision, decision=ruling(reasons), reasons=reasons)
 
 
 def ruling(reasons: Iterable[Reason]) -> Ruling:
+    """The gravest level among the reasons. Notes alone make a pass."""
     gravest: Level = min((reason.level for reason in reasons), key=_PRECEDENCE.index, default="note")
     return "pass" if gravest == "note" else gravest
 
 
-def fails_smoke(pair: Pair) -> bool:
-    return any(reason.rule == "smoke" for finding in findings([pair]) for reason in row_reasons(finding))
+def _without_repeats(reasons: list[Reason]) -> list[Reason]:
+    """An earlier decision's block is left out if this decision finds it again."""
+    blocks = {finding_key(reason) for reason in reasons if reason.level == "block" and not reason.standing}
+    return [reason for reason in reasons if not (reason.standing and finding_key(reason) in blocks)]
 
 
-def _side(runs: list[Run]) -> Side:
+def _what_is_proven(rows: list[Row], reasons: list[Reason]) -> tuple[float | None, bool]:
+    """The largest drop that the critical rows leave open, and whether each of them is within its tolerance."""
+    if not (critical := [row for row in rows if row.critical]):
+        return None, False
+    measured = {(row.task, row.slice) for row in critical}
+    if any(reason.rule == "underpowered" and (reason.task, reason.slice) not in measured for reason in reasons):
+        return 1.0, False
+    drops = [_open_drop(row) for row in critical]
+    return max(drops), all(drop <= row.max_drop for drop, row in zip(drops, critical, strict=True))
+
+
+def _open_drop(row: Row) -> float:
+    # A plain bootstrap of a few equal scores has no width, which proves nothing.
+    if row.lo is None or row.hi is None or (row.verdict == "underpowered" and row.lo == row.hi):
+        return 1.0
+    return max(0.0, row.hi if row.lower_is_better else -row.lo)
+
+
+def sides_of(evidence: Evidence) -> tuple[Side, Side]:
+    """The baseline and the candidate."""
+    main = evidence.main_pairs
+    return evidence.sides or (side_of([pair.baseline for pair in main]), side_of([pair.candidate for pair in main]))
+
+
+def side_of(runs: Sequence[Run]) -> Side:
+    """One model's runs, as a side of a decision."""
     identity = runs[0].manifest.model if runs[0].manifest else None
     return Side(
         model=runs[0].model,
@@ -80,18 +120,6 @@ def _side(runs: list[Run]) -> Side:
         manifests={run.task: run.manifest for run in runs if run.manifest},
         cut_off=sum(is_cut_off(outcome) for run in runs for outcome in run.outcomes),
     )
-
-
-def _same_run(pairs: Sequence[Pair]) -> Iterator[Reason]:
-    if all(pair.baseline.id == pair.candidate.id for pair in pairs):
-        message = "The baseline and the candidate are one and the same run, so nothing was compared."
-        yield Reason(level="warn", rule="same-run", message=message)
-
-
-def _unverified(name: str, side: Side) -> Iterator[Reason]:
-    if side.pinned in ("declared", "unpinned"):
-        message = f"The {name}'s weights are {side.pinned}: nothing shows which model gave these answers."
-        yield Reason(level="note", rule="unverified", message=message)
 
 
 def _policy_in_force(policy: Policy, pairs: Sequence[Pair]) -> dict[str, Any]:

@@ -9,12 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slmgate.config.policy import Policy, matches
+from slmgate.data.selection import copy_key
 from slmgate.errors import DataError
 from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
+from slmgate.stats.clusters import link
 from slmgate.stats.paired import DECIMALS, Indices
 from slmgate.stats.significance import Floats
 
 DEFAULT_FLOOR = 0.99
+
+Role = Literal["task", "smoke", "canary", "probe", "incidents"]
+"""The last two add examples to a task's own pair. A probe's only rows are the scores of its slices, and `incidents`
+are those that the split left out, which have no rows."""
 
 
 class Column(NamedTuple):
@@ -46,15 +52,21 @@ class Column(NamedTuple):
 class Pair:
     """A task's two runs and how to judge them. An example that one run lacks counts as unscored there.
 
+    `cluster` is the key that ties related examples together.
     `uncalibrated` says, for each metric that may not gate, why not.
+    `retries` holds the candidate's second answer to each incident that it failed.
+    `blocking` lets a canary block. `stopped_early` says that a sequential test has ended the run and judged it.
     """
 
     baseline: Run
     candidate: Run
     policy: Policy
-    role: Literal["task", "smoke", "canary"] = "task"
+    role: Role = "task"
     cluster: str | None = None
     uncalibrated: dict[str, str] = field(default_factory=dict)
+    retries: dict[str, Outcome] = field(default_factory=dict)
+    blocking: bool = False
+    stopped_early: bool = False
 
     @property
     def task(self) -> str:
@@ -83,14 +95,17 @@ class Pair:
         return None if self._clusters is None else self._clusters[places]
 
     @cached_property
+    def copies(self) -> Indices | None:
+        """The same number for copies of one question. None if there are no copies."""
+        return link([copy_key(new.example) if new.example.input else None for _, new in self.outcomes])
+
+    @cached_property
     def _clusters(self) -> Indices | None:
-        if self.cluster is None:
-            return None
-        numbers: dict[object, int] = {}
-        names = (
-            cluster_of(new.example, self.cluster) or cluster_of(old.example, self.cluster) for old, new in self.outcomes
-        )
-        return np.array([numbers.setdefault(name or place, len(numbers)) for place, name in enumerate(names)], np.intp)
+        """Examples that share the cluster key, or are copies, do not count as independent."""
+        if (key := self.cluster) is None:
+            return self.copies
+        named = [cluster_of(new.example, key) or cluster_of(old.example, key) for old, new in self.outcomes]
+        return link(named, *([] if self.copies is None else [self.copies.tolist()]))
 
     @cached_property
     def metrics(self) -> list[str]:

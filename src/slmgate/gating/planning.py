@@ -10,16 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slmgate.config.policy import Policy
-from slmgate.gating.row_rules import labels_to_rule_out
-from slmgate.gating.rows import COLLAPSE_P
+from slmgate.gating.advice import labels_to_rule_out
+from slmgate.gating.corrections import Family, family_of, share_of
+from slmgate.gating.rows import SIGNIFICANT, collapse_level
 from slmgate.results.plan import Plan, SlicePlan
-from slmgate.stats.intervals import Z
 from slmgate.stats.paired import Indices
 from slmgate.stats.power import examples_to_detect, rates, smallest_detectable_drop
 from slmgate.stats.significance import Floats, sign_test
 
 TRIALS = 4_000
-_SIGNIFICANT = NormalDist().cdf(-Z)
 
 Counts = NDArray[np.int64]
 
@@ -40,9 +39,9 @@ class Layout(NamedTuple):
 
 def make_plan(layouts: Sequence[Layout], drop: float, assumed_rates: bool) -> Plan:
     rng = np.random.default_rng(0)
-    critical_rows = sum(layout.policy.is_critical(name) for layout in layouts for name in layout.slices)
+    families = _families(layouts)
     false_block, caught = (
-        float(np.any([_blocks(layout, true_drop, critical_rows, rng) for layout in layouts], axis=0).mean())
+        float(np.any([_blocks(layout, true_drop, families, rng) for layout in layouts], axis=0).mean())
         for true_drop in (0.0, drop)
     )
     return Plan(
@@ -50,20 +49,32 @@ def make_plan(layouts: Sequence[Layout], drop: float, assumed_rates: bool) -> Pl
         assumed_rates=assumed_rates,
         chance_of_false_block=false_block,
         chance_of_missing=round(1 - caught, 9),
-        slices=[_slice_plan(layout, name, drop, critical_rows) for layout in layouts for name in layout.slices],
+        slices=[_slice_plan(layout, name, drop, families) for layout in layouts for name in layout.slices],
     )
 
 
-def _level(policy: Policy, name: str, critical_rows: int) -> float:
+def _families(layouts: Sequence[Layout]) -> Counter[Family]:
+    """How many critical rows each family of the correction has."""
+    rows = Counter(
+        family_of(one.metric, name) for one in layouts for name in one.slices if one.policy.is_critical(name)
+    )
+    return rows + Counter({"pooled": int(rows["tasks"] > 1)})
+
+
+def _level(layout: Layout, name: str, families: Counter[Family]) -> float:
     """The p-value that a row needs when it is the only one to have dropped: the first step of Holm's correction."""
-    corrected = policy.is_critical(name) and policy.max_false_block < 1
-    return min(_SIGNIFICANT, policy.max_false_block / critical_rows) if corrected else _SIGNIFICANT
+    policy, family = layout.policy, family_of(layout.metric, name)
+    small = len(layout.slices[name]) < policy.bounds(name)[1]
+    alone = collapse_level(name) if small else SIGNIFICANT
+    if not policy.is_critical(name) or policy.max_false_block == 1:
+        return alone
+    return min(alone, policy.max_false_block * share_of(family, families) / families[family])
 
 
-def _slice_plan(layout: Layout, name: str, drop: float, critical_rows: int) -> SlicePlan:
+def _slice_plan(layout: Layout, name: str, drop: float, families: Counter[Family]) -> SlicePlan:
     n, churn, effect = len(layout.slices[name]), layout.churn[name], layout.effects[name]
     max_drop, min_slice = layout.policy.bounds(name)
-    level = _level(layout.policy, name, critical_rows)
+    level = _level(layout, name, families)
     independent = max(round(n / effect), 1)
 
     def chance_found(true_drop: float) -> float:
@@ -86,7 +97,7 @@ def _slice_plan(layout: Layout, name: str, drop: float, critical_rows: int) -> S
     )
 
 
-def _blocks(layout: Layout, drop: float, critical_rows: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+def _blocks(layout: Layout, drop: float, families: Counter[Family], rng: np.random.Generator) -> NDArray[np.bool_]:
     """Whether each trial blocks. Slices overlap, so changes are drawn for each set of examples with the same tags."""
     critical = [name for name in layout.slices if layout.policy.is_critical(name)]
     tags: dict[int, list[str]] = {}
@@ -104,7 +115,7 @@ def _blocks(layout: Layout, drop: float, critical_rows: int, rng: np.random.Gene
     for name in critical:
         inside = np.array([name in cell for cell in cells])
         max_drop, min_slice = layout.policy.bounds(name)
-        level, small = _level(layout.policy, name, critical_rows), len(layout.slices[name]) < min_slice
+        level, small = _level(layout, name, families), len(layout.slices[name]) < min_slice
         blocked |= _found(worse @ inside, better @ inside, sizes @ inside, max_drop, level, small)
     return blocked
 
@@ -121,7 +132,7 @@ def _found(worse: Counts, better: Counts, n: int, max_drop: float, level: float,
     """Whether a row with these counts is regressed or, if it is too small for a verdict, collapsed."""
     if small:
         p = np.vectorize(cache(sign_test))(worse, better)
-        significant = (p < COLLAPSE_P) & (p <= level)
+        significant = p <= level
     else:
         significant = worse - better > -NormalDist().inv_cdf(level) * np.sqrt(worse + better)
     return np.asarray(significant & ((worse - better) / n > max_drop))

@@ -1,6 +1,5 @@
-"""Rows: the verdict on each metric and slice of a pair, corrected for their number."""
+"""Rows: the verdict on each metric and slice of a pair."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,19 +8,20 @@ from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
 from slmgate.gating.pairs import Column, Pair
-from slmgate.records import Run
+from slmgate.records import OVERALL, SCORE, Run
 from slmgate.results.decision import Row, Verdict
-from slmgate.stats.paired import DECIMALS, Method, design_effect, estimate, signs
-from slmgate.stats.significance import Floats, benjamini_hochberg, holm, mcnemar, sign_test
+from slmgate.stats.paired import DECIMALS, Indices, Method, design_effect, estimate, signs
+from slmgate.stats.significance import Floats, mcnemar, sign_test
 
 COLLAPSE_P = 0.01
-FALSE_DISCOVERY_RATE = 0.05
+SIGNIFICANT = 0.025  # One side of a 95% interval.
 
 
-class Finding(NamedTuple):
+class RowResult(NamedTuple):
     """A row, with what the rules need beyond it.
 
     `drop`, `sign_p` and `p_drop` take every missing score in the candidate's favour; `worst` takes it against.
+    `units` counts the independent examples or clusters, and `effect` is the design effect of the clusters.
     """
 
     pair: Pair
@@ -33,10 +33,22 @@ class Finding(NamedTuple):
     p_gain: float = 1.0
     churn: float = 0.0
     effect: float = 1.0
+    units: int = 0
 
     @property
     def collapsed(self) -> bool:
-        return self.row.verdict == "underpowered" and self.sign_p < COLLAPSE_P and self.drop > self.row.max_drop
+        """Whether a row that is too small for a verdict has still shown a drop beyond its tolerance."""
+        shown = self.sign_p < collapse_level(self.row.slice)
+        return self.row.verdict == "underpowered" and shown and self.drop > self.row.max_drop
+
+    @property
+    def regressed(self) -> bool:
+        """Whether a drop beyond the tolerance is shown."""
+        return self.collapsed or self.row.verdict == "regressed"
+
+    def rules_out(self, drop: float) -> bool:
+        """Whether the interval excludes a larger drop. A plain bootstrap of a few equal scores proves nothing."""
+        return self.worst >= -drop and not (self.row.verdict == "underpowered" and self.row.lo == self.row.hi)
 
     @property
     def fell(self) -> bool:
@@ -48,22 +60,22 @@ def paired_row(baseline: Run, candidate: Run, metric: str, slice: str, policy: P
     """One row by itself, with no correction. A metric or slice that the runs lack gives a row of no examples."""
     pair = Pair(baseline, candidate, policy)
     known = metric in pair.columns and slice in pair.slices
-    return _finding(pair, metric, slice, _method(pair, metric)).row if known else _blank_row(pair, metric, slice, 0)
+    return row_result(pair, metric, slice).row if known else blank_row(pair, metric, slice, 0)
 
 
-def findings(pairs: Sequence[Pair], final_share: float = 1.0) -> list[Finding]:
-    """Every row of every pair. `final_share` is the part of `max_false_block` that stopping early has not spent."""
-    found = [finding for pair in pairs for finding in _findings_of(pair)]
-    families = defaultdict(list)
-    for place, finding in enumerate(found):
-        families[None if finding.row.critical else finding.row.metric].append(place)
-    for metric, places in families.items():
-        family = [found[place] for place in places]
-        survivors = _survive_discovery(family) if metric else _survive_holm(family, final_share)
-        for place, finding, survives in zip(places, family, survivors, strict=True):
-            if not survives and (finding.fell or (metric and finding.row.verdict == "improved")):
-                found[place] = finding._replace(row=replace(finding.row, marginal=True))
-    return found
+def row_results(pairs: Sequence[Pair]) -> list[RowResult]:
+    """Every row of every pair, each tested by itself."""
+    return [result for pair in pairs for result in _results_of(pair)]
+
+
+def row_result(pair: Pair, metric: str, slice: str) -> RowResult:
+    """One row of a pair, with no correction."""
+    return _result(pair, metric, slice, _method(pair, metric))
+
+
+def collapse_level(slice: str) -> float:
+    """The p-value under which a sign test shows a drop in a row that is too small for a verdict."""
+    return SIGNIFICANT if slice == OVERALL else COLLAPSE_P
 
 
 def verdict(n: int, drop: float, lo: float, hi: float, max_drop: float, min_slice: int) -> Verdict:
@@ -82,23 +94,16 @@ def churn_of(gains: Floats) -> float:
     return float(gains @ gains) / len(gains)
 
 
-def _survive_holm(family: list[Finding], share: float) -> list[bool]:
-    bounds = [finding.pair.policy.max_false_block for finding in family]
-    adjusted = holm([finding.p_drop for finding in family])
-    return [bound == 1 or p <= bound * share for p, bound in zip(adjusted, bounds, strict=True)]
-
-
-def _survive_discovery(family: list[Finding]) -> list[bool]:
-    adjusted = benjamini_hochberg([2 * min(finding.p_drop, finding.p_gain) for finding in family])
-    return [p <= FALSE_DISCOVERY_RATE for p in adjusted]
-
-
-def _findings_of(pair: Pair) -> Iterator[Finding]:
+def _results_of(pair: Pair) -> Iterator[RowResult]:
     for metric, column in pair.columns.items():
         method = _method(pair, metric)
         for name, places in pair.slices.items():
-            if column.applies[places].any():
-                yield _finding(pair, metric, name, method)
+            if _has_row(pair, metric, name) and column.applies[places].any():
+                yield _result(pair, metric, name, method)
+
+
+def _has_row(pair: Pair, metric: str, slice: str) -> bool:
+    return metric == SCORE and slice != OVERALL if pair.role == "probe" else pair.role != "incidents"
 
 
 def _method(pair: Pair, metric: str) -> Method:
@@ -107,7 +112,7 @@ def _method(pair: Pair, metric: str) -> Method:
     return "tango" if pair.columns[metric].binary else "padded"
 
 
-def _blank_row(pair: Pair, metric: str, slice: str, n: int) -> Row:
+def blank_row(pair: Pair, metric: str, slice: str, n: int) -> Row:
     policy = pair.policy
     return Row(
         task=pair.task,
@@ -123,7 +128,7 @@ def _blank_row(pair: Pair, metric: str, slice: str, n: int) -> Row:
         worse=0,
         better=0,
         verdict="underpowered",
-        critical=pair.role == "task" and policy.gates(metric) and policy.is_critical(slice),
+        critical=pair.role in ("task", "probe") and policy.gates(metric) and policy.is_critical(slice),
         marginal=False,
         max_drop=policy.bounds(slice)[0],
         missing=n,
@@ -132,26 +137,31 @@ def _blank_row(pair: Pair, metric: str, slice: str, n: int) -> Row:
     )
 
 
-def _finding(pair: Pair, metric: str, slice: str, method: Method) -> Finding:
+def _result(pair: Pair, metric: str, slice: str, method: Method) -> RowResult:
     whole, places = pair.columns[metric], pair.slices[slice]
     column = whole.at(places)
-    row = _with_means(_blank_row(pair, metric, slice, len(column.applies)), column)
+    row = blank_row(pair, metric, slice, len(column.applies))
+    return tested(pair, row, column, pair.clusters_at(places[whole.applies[places]]), method)
+
+
+def tested(pair: Pair, blank: Row, column: Column, clusters: Indices | None, method: Method) -> RowResult:
+    """Fills in a row from the scores of its examples."""
+    row = _with_means(blank, column)
     if row.delta is None:
-        return Finding(pair, row)
-    clusters = pair.clusters_at(places[whole.applies[places]])
+        return RowResult(pair, row)
     best_case = column.gains(missing=1)
     best = estimate(best_case, method, pair.policy.seed, clusters)
     worst = estimate(column.gains(missing=0), method, pair.policy.seed, clusters) if row.missing else best
     drop = round(-float(best_case.mean()), DECIMALS)
     sign_p = sign_test(*signs(best_case, clusters))
-    judged = verdict(row.n, drop, worst.lo, best.hi, *pair.policy.bounds(slice))
+    judged = verdict(row.n, drop, worst.lo, best.hi, row.max_drop, pair.policy.bounds(row.slice)[1])
     p_drop = sign_p if judged == "underpowered" else best.p_drop
     lo, hi = (worst.lo, best.hi) if column.sign > 0 else (-best.hi, -worst.lo)
     known = np.nan_to_num(column.gains())
     row = replace(row, lo=lo, hi=hi, p=p_drop, mcnemar_p=mcnemar(*signs(known, clusters)), verdict=judged)
-    return Finding(
-        pair, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn_of(known), design_effect(known, clusters)
-    )
+    units = row.n if clusters is None else len(np.unique(clusters))
+    effect = design_effect(known, clusters)
+    return RowResult(pair, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn_of(known), effect, units)
 
 
 def _with_means(row: Row, column: Column) -> Row:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from slmgate.errors import UsageError
-from slmgate.gating.rows import findings
+from slmgate.gating.rows import row_results
 from slmgate.gating.wording import movement
 from slmgate.progress import log
 from slmgate.records import OVERALL, SCORE
@@ -102,8 +102,8 @@ def _by_row(result: GateResult, metric: str, slice: str) -> Judgement:
     if result.decision.stopped:
         return _by_gate(result)
     pairs = [pair for pair in result.pairs if pair.role == "task"]
-    found = [f for f in findings(pairs) if (f.row.metric, f.row.slice) == (metric, slice)]
-    if fallen := [movement(f.row) for f in found if f.row.verdict == "regressed" or f.collapsed]:
+    found = [f for f in row_results(pairs) if (f.row.metric, f.row.slice) == (metric, slice)]
+    if fallen := [movement(f.row) for f in found if f.regressed]:
         return "bad", fallen
     if not found or any(f.row.missing for f in found):
         return "unknown", [f"Not every example in {slice} has {metric} on both sides."]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from slmgate.config.policy import Policy
 from slmgate.gating.corpus import corpus_values
 from slmgate.gating.pairs import Pair, cluster_of
-from slmgate.gating.rows import findings
+from slmgate.gating.rows import row_results
 from slmgate.records import SCORE, Example, Outcome, Run
 from slmgate.results.decision import Row
 from slmgate.results.history import Fall, Point
@@ -114,7 +114,7 @@ class Trend:
         pair = Pair(
             replace(old, outcomes=olds), replace(new, outcomes=news), policy, cluster=self.cluster and "cluster"
         )
-        row = next((finding.row for finding in findings([pair]) if finding.row.metric == self.metric), None)
+        row = next((result.row for result in row_results([pair]) if result.row.metric == self.metric), None)
         if row is None or row.delta is None:
             return None
         row = replace(row, slice=self.slice, critical=False)

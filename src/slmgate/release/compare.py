@@ -12,10 +12,10 @@ from slmgate.config.spec import TaskSpec
 from slmgate.data.loading import ready_task
 from slmgate.errors import DataError
 from slmgate.gating.decide import decide
-from slmgate.gating.incidents import incident_reasons
+from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair, cluster_of
 from slmgate.gating.reach import Scope, require, targets
-from slmgate.gating.task_rules import task_reason
+from slmgate.gating.rules.registry import task_reason
 from slmgate.interop.logs import Keys
 from slmgate.judges.gate import JudgedPair, judge_pair
 from slmgate.records import SCORE, Run
@@ -54,12 +54,11 @@ def compare(
     `task` picks one task of several, or names that of a plain file.
     `policy` holds keys of the config's `gate` section, and wins over it.
     """
-    critical = [critical] if isinstance(critical, str) else critical
     keys = Keys(id=id_key, score=score_key, slices=tuple(slice_keys), cluster=cluster_key)
     with Project({"config": config, "task": task}) as project:
         found = Comparison(project, baseline, candidate, critical, policy, keys)
-        decision = decide(found.pairs, found.flagged(project.config.gate), found.reasons, show_heldout=show_heldout)
-        return replace(decision, calibrations=found.calibrations)
+        evidence = Evidence(found.pairs, found.reasons, calibrations=found.calibrations)
+        return decide(evidence, found.flagged(project.config.gate), show_heldout=show_heldout)
 
 
 class Comparison:
@@ -111,7 +110,7 @@ class Comparison:
         )
         self.pairs.append(pair)
         self.calibrations += judged.calibrations
-        self.reasons += [*judged.reasons, *incident_reasons(pair)]
+        self.reasons += judged.reasons
         if main != SCORE and not self.keys.score and len(pair.metrics) > 1:
             self.reasons.append(
                 task_reason(pair, "note", "main-metric", f"score is {main}; --score-key picks another.")

@@ -28,7 +28,12 @@ def with_faults(policy: Policy, metrics: Sequence[str]) -> Policy:
 
 
 def with_critical(policy: Policy, critical: Sequence[str]) -> Policy:
-    return replace(policy, critical=tuple(dict.fromkeys([*policy.critical, *critical])))
+    return replace(policy, critical=tuple(dict.fromkeys([*policy.critical, *_listed(critical)])))
+
+
+def _listed(critical: Sequence[str]) -> Sequence[str]:
+    """One slice may be given by itself."""
+    return [critical] if isinstance(critical, str) else critical
 
 
 def check_policy(project: Project, critical: Sequence[str]) -> None:
@@ -52,7 +57,7 @@ def check_task_policy(project: Project, name: str, scopes: list[Scope]) -> None:
 def check_general_policy(project: Project, critical: Sequence[str], scopes: list[Scope]) -> None:
     """A flag must apply to the work at hand; the config's `gate`, to that or to any task in the config."""
     config = project.config
-    require((Target("critical", pattern) for pattern in critical), scopes, Place())
+    require((Target("critical", pattern) for pattern in _listed(critical)), scopes, Place())
     others = _whole_scopes(project, [name for name, spec in config.tasks.items() if not spec.smoke])
     require(targets(config.gate), chain(scopes, others), config.place / "gate")
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from slmgate.records import Manifest, Message, Pinned
 from slmgate.results.device import Agreement, ContextCheck, Diagnosis, Divergence, FirstDifference, Resources
 from slmgate.results.judging import Calibration
+from slmgate.results.waiver import Waiver
 
 Level = Literal["block", "inconclusive", "warn", "note"]
 Ruling = Literal["pass", "warn", "block", "inconclusive"]
@@ -27,7 +28,11 @@ class Side(Struct, frozen=True, kw_only=True):
 
 
 class Reason(Struct, frozen=True, kw_only=True):
-    """`examples` holds every id of which the message names the first few."""
+    """One finding of a rule. `examples` holds every id of which the message names the first few.
+
+    `amount` is how far a block went beyond what is allowed or, for a drop, its size.
+    `waiver` has turned a block into this warning. `standing` is the earlier decision that it was carried over from.
+    """
 
     level: Level
     rule: str
@@ -36,6 +41,9 @@ class Reason(Struct, frozen=True, kw_only=True):
     slice: str | None = None
     message: str
     examples: tuple[str, ...] = ()
+    amount: float | None = None
+    waiver: Waiver | None = None
+    standing: str | None = None
 
 
 class Row(Struct, frozen=True, kw_only=True):
@@ -67,7 +75,7 @@ class Row(Struct, frozen=True, kw_only=True):
     canary: bool = False
 
 
-class Answer(Struct, frozen=True, kw_only=True):
+class SideAnswer(Struct, frozen=True, kw_only=True):
     """One side of a changed example."""
 
     output: str | None
@@ -76,18 +84,22 @@ class Answer(Struct, frozen=True, kw_only=True):
     finish_reason: str | None = None
 
 
+Answer = SideAnswer  # Its released name.
+
+
 class Change(Struct, frozen=True, kw_only=True):
     """An example that the two sides score differently. `metrics` maps each metric that moved to its change."""
 
     task: str
     id: str
-    baseline: Answer
-    candidate: Answer
+    baseline: SideAnswer
+    candidate: SideAnswer
     worse: bool
     input: str | list[Message] | None = None
     expected: Any = None
     slices: tuple[str, ...] = ()
     metrics: dict[str, float] = {}
+    heldout: bool = False
 
 
 class Difference(Struct, frozen=True, kw_only=True):
@@ -121,6 +133,14 @@ class Rank(Struct, frozen=True, kw_only=True):
 
 
 class Decision(Struct, frozen=True, kw_only=True):
+    """Whether the candidate may replace the baseline, and why.
+
+    `open_drop` is the largest drop that the critical rows leave open, and `proven` says that each of them rules out
+    a drop beyond its tolerance. `pooled` is the score over all of a suite's tasks together.
+    `id` and `command` are set on a decision that is in the ledger. `heldout_tries` counts the other candidates that
+    were tried on the held-out split before.
+    """
+
     format: int = 1
     decision: Ruling
     policy: dict[str, Any]
@@ -141,3 +161,10 @@ class Decision(Struct, frozen=True, kw_only=True):
     resources: Resources | None = None
     context: ContextCheck | None = None
     doctor: Diagnosis | None = None
+    open_drop: float | None = None
+    proven: bool = False
+    pooled: Row | None = None
+    waivers: list[Waiver] = []
+    heldout_tries: int | None = None
+    id: str | None = None
+    command: str | None = None

@@ -3,8 +3,9 @@
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from copy import copy
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -43,6 +44,8 @@ class Model:
         self._resume = resume
         self._ahead: set[str] = set()
         self._server: str | None = None
+        self.promoted_as: str | None = None
+        self._promptings: dict[str, Prompting] = {}
 
     @cached_property
     def identity(self) -> Identity:
@@ -67,7 +70,15 @@ class Model:
         """The model that can be asked new questions: this one, unless it is known only by its stored outputs."""
         return self
 
+    def as_promoted(self, fingerprint: str, promptings: dict[str, Prompting]) -> Self:
+        """This model with the prompts that it was promoted with, whatever the config says today."""
+        promoted = copy(self)
+        promoted.promoted_as, promoted._promptings = fingerprint, promptings
+        return promoted
+
     def prompting(self, task: Task) -> Prompting:
+        if task.name in self._promptings:
+            return self._promptings[task.name]
         return build_prompting(task, self.spec.tasks.get(task.name, {}), self.place / "tasks" / task.name)
 
     def requests(self, task: Task, examples: Sequence[Example]) -> list[Request]:

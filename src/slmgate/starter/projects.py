@@ -16,7 +16,7 @@ _STARTER_TICKETS = 100
 
 def init(folder: str | Path = ".") -> list[Path]:
     """Writes a small working project, and returns its files. It overwrites nothing."""
-    contents = _project("init.yaml", _STARTER_TICKETS)
+    contents = _project(["init.yaml", "task.yaml", "guards.yaml"], _STARTER_TICKETS)
     for name in [*CONFIG_NAMES, *contents]:
         if name != ".gitignore" and (path := Path(folder, name)).exists():
             raise UsageError(f"{path} exists already. Name another folder.")
@@ -31,7 +31,7 @@ def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision
     from slmgate.release.gate import gate
 
     folder = Path(folder)
-    _write_missing(folder, _project("demo.yaml", _DEMO_TICKETS))
+    _write_missing(folder, _project(["demo.yaml", "task.yaml"], _DEMO_TICKETS))
     config = folder / CONFIG_NAMES[0]
     if not gguf:
         return gate("small", baseline="prod", suite="full", config=config)
@@ -42,12 +42,12 @@ def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision
     return gate("small-q4", baseline="small-f16", suite="full", config=config)
 
 
-def _project(models: str, tickets: int) -> dict[str, str]:
+def _project(config_parts: list[str], tickets: int) -> dict[str, str]:
     def starter(name: str) -> str:
         return files(__package__).joinpath("files", name).read_text(encoding="utf-8")
 
     return {
-        CONFIG_NAMES[0]: starter(models) + starter("task.yaml"),
+        CONFIG_NAMES[0]: "".join(map(starter, config_parts)),
         "ticket.schema.json": starter("ticket.schema.json"),
         "tickets.jsonl": _lines(make_tickets(tickets, seed=0)),
         "shots.jsonl": _lines([{key: shot[key] for key in ("input", "expected")} for shot in make_tickets(3, seed=1)]),

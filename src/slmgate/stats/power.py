@@ -22,9 +22,22 @@ def rates(churn: float, drop: float) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=4096)
-def examples_to_rule_out(max_drop: float, churn: float) -> int | None:
-    """The size at which a slice that is no worse gets an interval clear of `-max_drop`. None if no size does."""
-    return _first(lambda n: tango(n * churn / 2, n * churn / 2, n)[0] >= -max_drop, MOST_EXAMPLES)
+def examples_to_rule_out(max_drop: float, churn: float, drop: float = 0.0) -> int | None:
+    """The size at which a slice gets an interval clear of `-max_drop`. None if no size does.
+
+    Here `churn` is the share of examples that change in all, with those of the `drop`.
+    """
+    return _first(lambda n: _interval(n, churn, drop)[0] >= -max_drop, MOST_EXAMPLES)
+
+
+def examples_to_confirm(churn: float, drop: float) -> int | None:
+    """The size at which a slice with these rates gets an interval below zero."""
+    return _first(lambda n: _interval(n, churn, drop)[1] < 0, MOST_EXAMPLES)
+
+
+def _interval(n: int, churn: float, drop: float) -> tuple[float, float]:
+    gain = max(churn - drop, 0) / 2
+    return tango(n * (gain + drop), n * gain, n)
 
 
 def examples_to_detect(drop: float, max_drop: float, churn: float, alpha: float) -> int | None:

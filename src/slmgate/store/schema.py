@@ -17,6 +17,15 @@ MIGRATIONS = (
         PRIMARY KEY (run, position)) WITHOUT ROWID;
     CREATE TABLE stored_attempts (server TEXT PRIMARY KEY, attempt TEXT NOT NULL)
     """,
+    # A decision that is made again gets another entry, and shares its body with the first.
+    """
+    CREATE TABLE stored_decisions (id TEXT PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE stored_entries (
+        decision TEXT NOT NULL, time TEXT NOT NULL, candidate TEXT NOT NULL, body TEXT NOT NULL,
+        UNIQUE (decision, time));
+    CREATE INDEX entries_by_candidate ON stored_entries (candidate);
+    CREATE INDEX stored_outcomes_by_example ON stored_outcomes (run, example)
+    """,
 )
 FORMAT = len(MIGRATIONS)
 

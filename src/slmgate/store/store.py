@@ -1,7 +1,8 @@
-"""Generations by key and runs by id, in one SQLite file that several processes may share."""
+"""Generations by key, and runs and decisions by id, in one SQLite file that several processes may share."""
 
 import hashlib
 import sqlite3
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
@@ -13,6 +14,8 @@ from msgspec.structs import replace
 
 from slmgate.errors import StoreError, UsageError
 from slmgate.records import Example, Generation, Manifest, Outcome, Run
+from slmgate.results.decision import Decision
+from slmgate.results.ledger import Entry
 from slmgate.store.schema import FORMAT, migrate, stored_format
 
 P = ParamSpec("P")
@@ -49,7 +52,7 @@ def _explained(method: Callable[Concatenate["Store", P], T]) -> Callable[Concate
     def call(store: "Store", /, *arguments: P.args, **options: P.kwargs) -> T:
         try:
             return method(store, *arguments, **options)
-        except (sqlite3.Error, OSError, msgspec.DecodeError, StoreError) as error:
+        except (sqlite3.Error, OSError, zlib.error, msgspec.DecodeError, StoreError) as error:
             if isinstance(error.__cause__, sqlite3.Error | OSError | msgspec.DecodeError | StoreError):
                 raise
             raise StoreError(
@@ -189,6 +192,33 @@ class Store:
         if len(stored) != run.manifest.selection.n or len(generations) != len(keys):
             raise StoreError(f"a part of run {run_id} is missing")
         return replace(run, outcomes=[_restored(example, outcome, generations) for example, outcome in stored])
+
+    @_explained
+    def add_decision(self, entry: Entry, decision: Decision) -> None:
+        """Stores a decision and its entry in the ledger, both or neither."""
+        body = zlib.compress(msgspec.json.encode(decision), 1)
+        with self.transaction():
+            self.db.execute("INSERT OR IGNORE INTO stored_decisions VALUES (?, ?)", (entry.id, body))
+            self.db.execute(
+                "INSERT OR IGNORE INTO stored_entries VALUES (?, ?, ?, ?)",
+                (entry.id, entry.time, entry.candidate_fingerprint, _json(entry)),
+            )
+
+    @_explained
+    def entries(self, candidates: Sequence[str] | None = None) -> list[Entry]:
+        """The ledger's entries, oldest first: all of them, or those of the candidates with these fingerprints."""
+        chosen = "" if candidates is None else f"WHERE candidate IN ({','.join('?' * len(candidates))})"
+        rows = self.db.execute(f"SELECT body FROM stored_entries {chosen} ORDER BY time, rowid", candidates or ())
+        return [msgspec.json.decode(body, type=Entry) for (body,) in rows]
+
+    @_explained
+    def find_decision(self, prefix: str) -> Decision | None:
+        """The decision whose id starts with `prefix`."""
+        query = "SELECT id, body FROM stored_decisions WHERE substr(id, 1, ?) = ?"
+        found = self.db.execute(query, (len(prefix), prefix)).fetchall() if len(prefix) >= _SHORTEST_ID else []
+        if len(found) > 1:
+            raise UsageError(f"Several decisions start with {prefix}: {', '.join(row[0] for row in found)}.")
+        return msgspec.json.decode(zlib.decompress(found[0][1]), type=Decision) if found else None
 
 
 def _header(row: Sequence[str]) -> Run:

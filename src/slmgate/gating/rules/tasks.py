@@ -9,26 +9,16 @@ from msgspec.structs import replace
 from slmgate.backends.base import traits_of
 from slmgate.data.selection import spelt_alike
 from slmgate.gating.pairs import Pair
+from slmgate.gating.rules.registry import pair_rule, task_reason
 from slmgate.gating.wording import count, points, some
 from slmgate.records import OVERALL, SCORE, Outcome, Run
-from slmgate.results.decision import Level, Reason
+from slmgate.results.decision import Reason
 from slmgate.stats.paired import DECIMALS
 from slmgate.stats.significance import Floats
 
 NO_SIGNAL_SCORE = 0.02
 NO_SIGNAL_EMPTY = 0.9
-
-
-def task_reasons(pair: Pair) -> Iterator[Reason]:
-    yield from _missing_scores(pair)
-    if pair.role == "task":
-        for rule in (_floors, _no_signal, _uncalibrated, _sampling, _token_limit, _left_out, _spellings):
-            yield from rule(pair)
-
-
-def task_reason(pair: Pair, level: Level, rule: str, message: str, metric: str | None = None) -> Reason:
-    slice = OVERALL if metric else None
-    return Reason(level=level, rule=rule, task=pair.task, metric=metric, slice=slice, message=f"{pair.task}: {message}")
+MOSTLY = 0.5
 
 
 def is_cut_off(outcome: Outcome) -> bool:
@@ -39,17 +29,18 @@ def _sides(pair: Pair) -> list[tuple[str, Run]]:
     return [("baseline", pair.baseline), ("candidate", pair.candidate)]
 
 
+@pair_rule("task", "smoke", "canary", "probe")
 def _missing_scores(pair: Pair) -> Iterator[Reason]:
     if not pair.outcomes:
         yield task_reason(pair, "inconclusive", "missing-scores", "there are no examples.", SCORE)
     for side, (name, _) in enumerate(_sides(pair)):
-        told = np.zeros(len(pair.outcomes), bool)
+        reported = np.zeros(len(pair.outcomes), bool)
         for metric in filter(pair.is_gated, pair.columns):
             column = pair.columns[metric]
-            lacking = np.isnan((column.baseline, column.candidate)[side]) & column.applies & ~told
-            told |= lacking
+            lacking = np.isnan((column.baseline, column.candidate)[side]) & column.applies & ~reported
+            reported |= lacking
             if outcomes := [pair.outcomes[place][side] for place in np.flatnonzero(lacking)]:
-                message = f"the {name} has no {metric} for {len(outcomes):,} of {count(len(told), 'example')}: "
+                message = f"the {name} has no {metric} for {len(outcomes):,} of {count(len(reported), 'example')}: "
                 ids = tuple(outcome.example.id for outcome in outcomes)
                 message += some(ids) + _commonest_error(outcomes)
                 yield replace(task_reason(pair, "inconclusive", "missing-scores", message, metric), examples=ids)
@@ -62,6 +53,7 @@ def _commonest_error(outcomes: list[Outcome]) -> str:
     return f". {'Cause' if len(errors) == 1 else 'Commonest cause'}: {errors.most_common(1)[0][0][:300].rstrip('.')}."
 
 
+@pair_rule("task")
 def _floors(pair: Pair) -> Iterator[Reason]:
     for metric, floor in pair.floors.items():
         column = pair.columns[metric].at(pair.slices[OVERALL])
@@ -74,13 +66,14 @@ def _floors(pair: Pair) -> Iterator[Reason]:
         message = f"{metric} is {hedge}{candidate:.2%}, {bound}."
         if not np.isnan(column.baseline).all():
             message += f" The baseline {too} {np.nanmean(column.baseline):.2%}."
-        yield task_reason(pair, "block", "floor", message, metric)
+        yield replace(task_reason(pair, "block", "floor", message, metric), amount=abs(candidate - floor))
 
 
 def _best_mean(values: Floats, sign: int) -> float:
     return round(float(np.nan_to_num(values, nan=float(sign > 0)).mean()), DECIMALS)
 
 
+@pair_rule("task")
 def _no_signal(pair: Pair) -> Iterator[Reason]:
     column = pair.columns[SCORE]
     sides = (column.baseline, column.candidate)
@@ -96,6 +89,7 @@ def _no_signal(pair: Pair) -> Iterator[Reason]:
                 yield task_reason(pair, "inconclusive", "no-signal", message)
 
 
+@pair_rule("task")
 def _uncalibrated(pair: Pair) -> Iterator[Reason]:
     for metric, why in pair.uncalibrated.items():
         if pair.is_gated(metric):
@@ -103,6 +97,7 @@ def _uncalibrated(pair: Pair) -> Iterator[Reason]:
             yield task_reason(pair, "inconclusive", "uncalibrated-judge", message, metric)
 
 
+@pair_rule("task")
 def _sampling(pair: Pair) -> Iterator[Reason]:
     heat = {name: run.manifest.prompting.decoding.temperature for name, run in _sides(pair) if run.manifest}
     sampled = [name for name, temperature in heat.items() if temperature > 0]
@@ -111,6 +106,7 @@ def _sampling(pair: Pair) -> Iterator[Reason]:
         yield task_reason(pair, "warn", "sampling", message + "so the difference is not the models' alone.")
 
 
+@pair_rule("task")
 def _token_limit(pair: Pair) -> Iterator[Reason]:
     cut = np.array([[is_cut_off(old), is_cut_off(new)] for old, new in pair.outcomes], bool)
     if not cut.any():
@@ -128,15 +124,41 @@ def _token_limit(pair: Pair) -> Iterator[Reason]:
         yield task_reason(pair, "note", "token-limit", message)
 
 
+@pair_rule("task")
 def _left_out(pair: Pair) -> Iterator[Reason]:
     if names := [metric for metric in pair.metrics if metric not in pair.columns]:
         message = f"not compared, for lack of one side or of a scale (`gate.ranges`): {some(names)}."
         yield task_reason(pair, "note", "left-out", message)
 
 
+@pair_rule("task")
 def _spellings(pair: Pair) -> Iterator[Reason]:
     """Examples under `lang:DE` would escape a guard on `lang:de`."""
     for names in spelt_alike(pair.slices):
         if any(map(pair.policy.is_critical, names)):
             message = f"a critical slice is spelt in several ways, which splits its examples: {some(names)}."
             yield task_reason(pair, "warn", "slice-spelling", message)
+
+
+@pair_rule("task")
+def _overflow(pair: Pair) -> Iterator[Reason]:
+    """An overflow scores 0. On the baseline's side that would pass for a loss which the candidate cannot make."""
+    for name, run in _sides(pair):
+        overflowed = sum(any(g.finish_reason == "context_overflow" for g in o.generations) for o in run.outcomes)
+        share = overflowed / max(len(run.outcomes), 1)
+        message = (
+            f"{overflowed:,} of the {name}'s {count(len(run.outcomes), 'prompt')} did not fit its context, so they "
+            "were not evaluated. Raise its `context`, or shorten the prompts."
+        )
+        if share > MOSTLY:
+            yield task_reason(pair, "inconclusive", "overflow", message)
+        elif name == "baseline" and share > pair.policy.bounds(OVERALL)[0]:
+            yield task_reason(pair, "inconclusive" if pair.policy.strict else "warn", "overflow", message)
+
+
+@pair_rule("task")
+def _copies(pair: Pair) -> Iterator[Reason]:
+    if pair.copies is not None:
+        distinct = count(len(np.unique(pair.copies)), "distinct question")
+        message = f"the {len(pair.copies):,} examples are {distinct}. The copies of a question count as one cluster."
+        yield task_reason(pair, "note", "copies", message)
