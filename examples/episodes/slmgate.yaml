@@ -4,6 +4,6 @@ models:
 tasks:
   orders:
     data: orders.jsonl
-    system: You help customers. Make exactly one tool call at a time, and wait for its result. Never guess an order id.
+    system: You help customers. First call find_order. Then call cancel_order with the id that it returns.
     decoding: {max_tokens: 64}
     episode: {score: state, max_steps: 4, execute: {file: shop.py}}
