@@ -119,10 +119,11 @@ class DeviceLane:
         """One task is enough, since the limit is the runtime's."""
         if not self._spec.context_examples:
             return Evidence()
-        task = next((task for task in self._tasks if not self._project.scoring(task).asking), None)
+        plain = (task for task in self._tasks if not (self._project.scoring(task).asking or task.spec.episode))
+        task = next(plain, None)
         models = (self.reference, self.candidate)
         if task is None or any(model.live is not model or model.traits.replays for model in models):
-            return untested("that needs both runtimes, and a task with no judge")
+            return untested("that needs both runtimes, and a task with no judge and no episodes")
         return check_context(*models, task, self._project.scoring(task), policy_of(self._project, task), self._spec)
 
 

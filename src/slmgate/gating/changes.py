@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from slmgate.episodes.transcripts import first_difference, steps_of, transcript
 from slmgate.gating.pairs import Pair
 from slmgate.records import SCORE, Outcome
 from slmgate.results.decision import Change, Difference, SideAnswer
@@ -40,8 +41,8 @@ def changes(pair: Pair, show_heldout: bool) -> tuple[list[Change], int]:
         return Change(
             task=pair.task,
             id=example.id,
-            baseline=_answer(old, before[place]),
-            candidate=_answer(new, after[place]),
+            baseline=_answer(old, before[place], new),
+            candidate=_answer(new, after[place], old),
             worse=(gains[place] or sum(signs[metric] * delta for metric, delta in moved[place].items())) < 0,
             input=example.input or None,
             expected=example.expected,
@@ -56,16 +57,18 @@ def changes(pair: Pair, show_heldout: bool) -> tuple[list[Change], int]:
     return found, len(moved) - len(shown)
 
 
-def _answer(outcome: Outcome, score: float) -> SideAnswer:
-    first = outcome.generations[0] if outcome.generations else None
-    output = outcome.output
-    if first and first.tool_calls and not output:
-        output = msgspec.json.encode(first.tool_calls).decode()
+def _answer(outcome: Outcome, score: float, other: Outcome) -> SideAnswer:
+    """An episode is shown from the first step at which it differs from the other side's."""
+    steps = steps_of(outcome)
+    shown = outcome.generations[-1 if steps else 0] if outcome.generations else None
+    output = transcript(steps, first_difference(steps, steps_of(other)) or 0) if steps else outcome.output
+    if shown and shown.tool_calls and not output:
+        output = msgspec.json.encode(shown.tool_calls).decode()
     return SideAnswer(
         output=output,
         score=score if score == score else None,
         reason=outcome.reason,
-        finish_reason=first.finish_reason if first else None,
+        finish_reason=shown.finish_reason if shown else None,
     )
 
 

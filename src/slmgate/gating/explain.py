@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from slmgate.episodes.transcripts import explain_losses, steps_of
 from slmgate.gating.changes import is_heldout
 from slmgate.gating.groups import find_group
 from slmgate.gating.pairs import Pair
@@ -25,6 +26,9 @@ def explain(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
     if kinds := Counter(filter(None, map(_failure, losses))).most_common(_MOST_NAMED):
         listed = ", ".join(f"{kind} ({n:,})" for kind, n in kinds)
         yield Explanation(task=pair.task, kind="failure", message=f"The {len(losses):,} losses by kind: {listed}.")
+    lost = (pair.outcomes[place] for place in np.flatnonzero(visible & (gains < 0)))
+    for message in explain_losses([(steps_of(old), steps_of(new)) for old, new in lost]):
+        yield Explanation(task=pair.task, kind="failure", message=message)
     # An example that the baseline fails outright cannot be lost, so it says nothing about where losses gather.
     at_risk = np.flatnonzero(visible & (score.baseline != float(score.sign < 0)))
     if group := find_group([pair.outcomes[place][1].example for place in at_risk], (gains[at_risk] < 0).tolist()):

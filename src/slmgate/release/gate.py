@@ -12,6 +12,7 @@ from slmgate.ledger.baseline import find_baseline
 from slmgate.ledger.recording import record
 from slmgate.release.checks import CHECKS
 from slmgate.release.preflight import check_policy, with_critical
+from slmgate.release.runtimes import check_runtimes
 from slmgate.release.trial import Trial
 from slmgate.results.decision import Decision
 from slmgate.runs.model import Model
@@ -49,7 +50,7 @@ def gate(
         candidate = project.model(model)
         reference, notes = find_baseline(project, baseline, project.tasks)
         evidence = gather(project, reference, candidate, critical=critical, early_stop=early_stop)
-        evidence += Evidence(findings=notes)
+        evidence += check_runtimes(project, reference, candidate) + Evidence(findings=notes)
         policy = with_critical(project.config.gate, critical)
         return record(
             project, "gate", reference, candidate, evidence, policy, tasks=project.tasks, show_heldout=show_heldout

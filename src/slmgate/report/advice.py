@@ -31,6 +31,8 @@ _NEXT_STEPS = {
     "smoke": "Run `slmgate doctor` on the candidate to check its chat template and tokenizer.",
     "canary": "Check whether the product needs the general skill that this benchmark measures.",
     "floor": "Read the outputs that fail this metric, then fix the model or its prompt.",
+    "cut-prompt": "Raise the server's context size, or shorten the prompts.",
+    "prompt": "Make the two runtimes build the same prompt. `slmgate doctor` checks that without a full run.",
     "same-run": "Name a candidate that differs from the baseline.",
 }
 _BY_LEVEL = {

@@ -34,7 +34,7 @@ def run_task(model: Model, task: Task, scoring: Scoring, watch: Watch | None = N
         seen = {o.example.id: o for o in track(visits, f"{model.name} on {task.name}", len(task.examples))}
         outcomes = [seen[example.id] for example in task.examples if example.id in seen]
     if cuts := describe_cuts(generation for outcome in outcomes for generation in outcome.generations):
-        log.warning("%s: %s %s.", task.name, model.name, cuts)
+        log.warning("%s: the server of %s %s.", task.name, model.name, cuts)
     return as_run(model, prompting, task, scoring, outcomes, model.generated - generated_before)
 
 
