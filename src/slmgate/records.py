@@ -19,6 +19,7 @@ FinishReason = Literal["stop", "length", "context_overflow", "content_filter", "
 OVERALL = "overall"
 INCIDENT = "incident"
 SCORE = "score"
+RECALL = "recall"
 CORPUS_METRICS = "corpus_metrics"  # In a scorer's manifest, the formula of each of its corpus metrics.
 EACH_CLASS = ".*"  # The end of a corpus metric's name that stands for one metric for each class.
 

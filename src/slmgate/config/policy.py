@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from slmgate.records import OVERALL, SCORE
+from slmgate.records import OVERALL, RECALL, SCORE
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1)]
@@ -50,6 +50,11 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def gates(self, metric: str) -> bool:
         return metric == SCORE or any(matches(metric, pattern) for pattern in self.metrics)
+
+    @property
+    def uses_recall(self) -> bool:
+        """Whether it names the recall of a class, which any task with a few recurring labels can give."""
+        return any(pattern.startswith(f"{RECALL}.") for pattern in (*self.metrics, *self.floors))
 
     def is_critical(self, slice: str) -> bool:
         return slice == OVERALL or any(matches(slice, pattern) for pattern in self.critical)

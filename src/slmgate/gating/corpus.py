@@ -8,13 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from slmgate.errors import DataError
-from slmgate.records import CORPUS_METRICS, EACH_CLASS, SCORE, Outcome, Run
+from slmgate.records import CORPUS_METRICS, EACH_CLASS, RECALL, SCORE, Outcome, Run
 from slmgate.scorers.confusion import recurring_labels
 from slmgate.stats.corpus import Counts, Measured, measure
 from slmgate.stats.formula import Formula
 from slmgate.stats.paired import Indices
-
-RECALL = "recall"
 
 
 class Definition(NamedTuple):
@@ -61,23 +59,31 @@ def corpus_values(run: Run) -> dict[str, Measured]:
 class Corpus:
     """The counts of some examples, each with its outcome on one side or on two."""
 
-    def __init__(self, outcomes: Sequence[Sequence[Outcome]], defined: Sequence[Definition]) -> None:
-        self._outcomes = outcomes
+    def __init__(
+        self, outcomes: Sequence[Sequence[Outcome]], defined: Sequence[Definition], clusters: Indices | None = None
+    ) -> None:
+        self._outcomes, self._clusters = outcomes, clusters
         self.definitions = list(defined)
         self._tables: dict[str | None, tuple[Counts, dict[int, set[str]]]] = {}
 
     @classmethod
-    def of_pair(cls, baseline: Run, candidate: Run, outcomes: Sequence[Sequence[Outcome]], recall: bool) -> "Corpus":
+    def of_pair(
+        cls,
+        baseline: Run,
+        candidate: Run,
+        outcomes: Sequence[Sequence[Outcome]],
+        clusters: Indices | None,
+        *,
+        recall: bool,
+    ) -> "Corpus":
         """With the metrics that both runs define alike. `recall` adds that of each class, if no scorer gives it."""
         shared = [definition for definition in definitions(candidate) if definition in definitions(baseline)]
         if recall and not any(definition.gives(f"{RECALL}.") for definition in shared):
             shared.append(Definition(RECALL + EACH_CLASS, None, "hits / gold"))
-        return cls(outcomes, shared)
+        return cls(outcomes, shared, clusters)
 
-    def values(
-        self, places: Indices, clusters: Indices | None = None, wanted: Callable[[Definition], bool] = bool
-    ) -> Iterator[Value]:
-        """Each `wanted` metric over the examples at `places`. `clusters` has an entry for every example."""
+    def values(self, places: Indices, wanted: Callable[[Definition], bool] = bool) -> Iterator[Value]:
+        """Each `wanted` metric over the examples at `places`."""
         inside = np.zeros(len(self._outcomes), bool)
         inside[places] = True
         tables: dict[str | None, Counts] = {}
@@ -88,7 +94,7 @@ class Corpus:
             counts, formula = tables[definition.source], _formula(definition)
             lacking = [classes for place, classes in unscored.items() if inside[place]]
             shares = _shares(counts, lacking) if lacking else {}
-            for measured in measure(formula, counts, clusters, by_class=definition.by_class):
+            for measured in measure(formula, counts, self._clusters, by_class=definition.by_class):
                 if measured.of_class is None:
                     by_class = sum(shares.values()) / len(shares) if shares and formula.averages_classes else 0
                     yield Value(definition.name, measured, len(lacking), max(len(lacking) / len(places), by_class))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from slmgate.gating.rows import RowResult
 from slmgate.records import OVERALL, SCORE
+from slmgate.results.decision import Row
 from slmgate.stats.significance import benjamini_hochberg, holm
 
 Family = Literal["tasks", "pooled", "metrics", "slices", "probe", "canary"]
@@ -48,7 +49,7 @@ def corrected(results: Sequence[RowResult], spent: float = 0.0) -> list[RowResul
     others: dict[str, list[int]] = defaultdict(list)
     for place, result in enumerate(results):
         family = _family(result)
-        (blocking[family] if family else others[result.row.metric]).append(place)
+        (blocking[family] if family else others[_kind(result.row)]).append(place)
     marginal: set[int] = set()
     for family, places in blocking.items():
         survivors = survive_holm([results[place] for place in places], share_of(family, blocking) * (1 - spent))
@@ -67,6 +68,11 @@ def survive_holm(family: Sequence[RowResult], share: float) -> list[bool]:
     bounds = [result.pair.policy.max_false_block for result in family]
     adjusted = holm([result.p_drop for result in family])
     return [bound == 1 or p <= bound * share for p, bound in zip(adjusted, bounds, strict=True)]
+
+
+def _kind(row: Row) -> str:
+    """A row's metric, but one name for that metric in all classes."""
+    return row.metric.removesuffix(row.of_class or "")
 
 
 def _family(result: RowResult) -> Family | None:

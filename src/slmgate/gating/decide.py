@@ -22,7 +22,7 @@ from slmgate.results.decision import Decision, Level, Reason, Row, Ruling, Side
 from slmgate.results.waiver import Waiver
 
 _PRECEDENCE = get_args(Level)
-_EXPLAINED = ("critical-regression", "collapse", "slice-regression", "regression", "floor", "smoke")
+_EXPLAINED = ("critical-regression", "collapse", "slice-regression", "regression", "floor", "smoke", "class-collapse")
 
 
 def decide(

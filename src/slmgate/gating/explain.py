@@ -7,6 +7,8 @@ import numpy as np
 
 from slmgate.episodes.transcripts import explain_losses, steps_of
 from slmgate.gating.changes import is_heldout
+from slmgate.gating.confusions import confusions, gold_tags
+from slmgate.gating.crossed import crossed_tags
 from slmgate.gating.groups import find_group
 from slmgate.gating.pairs import Pair
 from slmgate.records import SCORE, Outcome
@@ -22,7 +24,10 @@ def explain(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
     visible = np.array([show_heldout or not is_heldout(*outcomes) for outcomes in pair.outcomes]) & ~np.isnan(gains)
     for message in _details(pair, np.flatnonzero(visible)):
         yield Explanation(task=pair.task, kind="field", message=message)
-    losses = [pair.outcomes[place][1] for place in np.flatnonzero(visible & (gains < 0))]
+    both_sides = [pair.outcomes[place] for place in np.flatnonzero(visible & (gains < 0))]
+    for message in confusions(both_sides):
+        yield Explanation(task=pair.task, kind="confusion", message=message)
+    losses = [new for _, new in both_sides]
     if kinds := Counter(filter(None, map(_failure, losses))).most_common(_MOST_NAMED):
         listed = ", ".join(f"{kind} ({n:,})" for kind, n in kinds)
         yield Explanation(task=pair.task, kind="failure", message=f"The {len(losses):,} losses by kind: {listed}.")
@@ -31,7 +36,10 @@ def explain(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
         yield Explanation(task=pair.task, kind="failure", message=message)
     # An example that the baseline fails outright cannot be lost, so it says nothing about where losses gather.
     at_risk = np.flatnonzero(visible & (score.baseline != float(score.sign < 0)))
-    if group := find_group([pair.outcomes[place][1].example for place in at_risk], (gains[at_risk] < 0).tolist()):
+    examples, lost = [pair.outcomes[place][1].example for place in at_risk], (gains[at_risk] < 0).tolist()
+    if crossed := crossed_tags([(*example.slices, *gold_tags(example)) for example in examples], lost):
+        yield Explanation(task=pair.task, kind="group", message=crossed)
+    if group := find_group(examples, lost):
         losses_named = f"{group.total_lost:,} losses" + (f" in {group.within}" if group.within else "")
         message = (
             f"{group.lost:,} of {losses_named} have {group.description}, against {group.size - group.lost:,} "

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from slmgate.config.policy import Policy, matches
 from slmgate.data.selection import copy_key
 from slmgate.errors import DataError
+from slmgate.gating.corpus import Corpus, Value, definitions
 from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
 from slmgate.stats.clusters import link
 from slmgate.stats.paired import DECIMALS, Indices
@@ -110,6 +111,22 @@ class Pair:
     @cached_property
     def metrics(self) -> list[str]:
         """Every metric that either side has, `score` first."""
+        defined = (one.name for run in (self.baseline, self.candidate) for one in definitions(run) if not one.by_class)
+        return [*self._means, *sorted({*defined, *self.corpus_values})]
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        recall = self.policy.uses_recall
+        return Corpus.of_pair(self.baseline, self.candidate, self.outcomes, self._clusters, recall=recall)
+
+    @cached_property
+    def corpus_values(self) -> dict[str, Value]:
+        """The corpus metrics that can be compared, over `overall`."""
+        return {value.metric: value for value in self.corpus.values(self.slices[OVERALL])}
+
+    @cached_property
+    def _means(self) -> list[str]:
+        """The metrics that are a mean of the examples' scores."""
         names = set().union(*(o.scores for run in (self.baseline, self.candidate) for o in run.outcomes))
         return [SCORE, *sorted(names - {SCORE})]
 
@@ -129,7 +146,7 @@ class Pair:
     def columns(self) -> dict[str, Column]:
         """The metrics that can be compared. One that gates nothing is left out if it has no scale, or only one side."""
         columns = {}
-        for metric in self.metrics:
+        for metric in self._means:
             column = self._column(metric)
             sides = np.array([column.baseline, column.candidate])
             outside = np.argwhere(abs(sides - 0.5) > 0.5)

@@ -7,9 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
+from slmgate.gating.corpus import Definition, Value
 from slmgate.gating.pairs import Column, Pair
 from slmgate.records import OVERALL, SCORE, Run
 from slmgate.results.decision import Row, Verdict
+from slmgate.stats.intervals import Z
 from slmgate.stats.paired import DECIMALS, Indices, Method, design_effect, estimate, signs
 from slmgate.stats.significance import Floats, mcnemar, sign_test
 
@@ -100,6 +102,54 @@ def _results_of(pair: Pair) -> Iterator[RowResult]:
         for name, places in pair.slices.items():
             if _has_row(pair, metric, name) and column.applies[places].any():
                 yield _result(pair, metric, name, method)
+    for name in pair.slices if pair.corpus.definitions else ():
+        values = _corpus_values(pair, name)
+        yield from (_corpus_result(pair, name, value) for value in values if _has_row(pair, value.metric, name))
+
+
+def _corpus_values(pair: Pair, slice: str) -> Iterator[Value]:
+    """A row for each class in each slice would bury the rest, so a slice has those only where they can block."""
+    if slice == OVERALL:
+        yield from pair.corpus_values.values()
+        return
+    gated = [metric for metric in pair.corpus_values if pair.policy.gates(metric) and pair.policy.is_critical(slice)]
+
+    def wanted(definition: Definition) -> bool:
+        return not definition.by_class or any(map(definition.gives, gated))
+
+    values = pair.corpus.values(pair.slices[slice], wanted)
+    yield from (value for value in values if value.measured.of_class is None or value.metric in gated)
+
+
+def _corpus_result(pair: Pair, slice: str, value: Value) -> RowResult:
+    measured, sign = value.measured, pair.policy.sign(value.metric)
+    blank = blank_row(pair, value.metric, slice, measured.n + value.missing)
+    delta = round(measured.candidate - measured.baseline, DECIMALS) + 0.0
+    best, worst = measured.estimate(sign, value.leeway), measured.estimate(sign, -value.leeway)
+    drop = round(-sign * delta - value.leeway, DECIMALS)
+    sign_p = sign_test(
+        worse := measured.worse if sign > 0 else measured.better, measured.changed - worse + value.missing
+    )
+    judged = verdict(blank.n, drop, worst.lo, best.hi, *pair.policy.bounds(slice))
+    p_drop = sign_p if judged == "underpowered" else best.p_drop
+    lo, hi = (worst.lo, best.hi) if sign > 0 else (-best.hi, -worst.lo)
+    row = replace(
+        blank,
+        baseline=measured.baseline,
+        candidate=measured.candidate,
+        delta=delta,
+        lo=max(lo, min(delta, -1.0)),
+        hi=min(hi, max(delta, 1.0)),
+        p=p_drop,
+        worse=worse,
+        better=measured.changed - worse,
+        verdict=judged,
+        missing=value.missing,
+        of_class=measured.of_class,
+    )
+    # The flips of a 0/1 score that would give this width, from which the labels still needed are estimated.
+    churn = min((measured.margin / Z) ** 2 * measured.n, 1.0)
+    return RowResult(pair, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn, units=measured.units)
 
 
 def _has_row(pair: Pair, metric: str, slice: str) -> bool:

@@ -73,6 +73,7 @@ class Row(Struct, frozen=True, kw_only=True):
     missing: int = 0
     lower_is_better: bool = False
     canary: bool = False
+    of_class: str | None = None  # Set for the metric of one class, such as `recall.spam`.
 
 
 class SideAnswer(Struct, frozen=True, kw_only=True):
@@ -115,7 +116,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     """What a regression's losses have in common, or the outputs in which two builds disagree."""
 
     task: str
-    kind: Literal["field", "failure", "group", "disagreement"]
+    kind: Literal["field", "failure", "confusion", "group", "disagreement"]
     message: str
 
 

@@ -13,12 +13,12 @@ from slmgate.scorers.base import Answer, Scorer, Unscored
 class Counting:
     """`names` maps the scorer's own name for each metric to the one that it has in the task."""
 
-    def __init__(self, scorer: Scorer, names: Mapping[str, str]) -> None:
+    def __init__(self, scorer: Scorer, names: Mapping[str, list[str]]) -> None:
         from slmgate.stats.formula import Formula
 
         self._scorer = scorer
         self.source = scorer.settings.name or scorer.settings.type
-        self.formulas = {names[own]: text for own, text in scorer.corpus_metrics().items()}
+        self.formulas = {names[own][0]: text for own, text in scorer.corpus_metrics().items()}
         self._used: set[str] = set()
         for own, text in scorer.corpus_metrics().items():
             try:
@@ -38,12 +38,13 @@ class Counting:
                 counts[key] += value / len(repeats)
         return dict(counts)
 
-    def class_metrics(self, examples: Sequence[Example]) -> set[str]:
-        """The names that the metrics of each class take. The classes are those that an empty answer misses."""
+    def metrics(self, examples: Sequence[Example]) -> set[str]:
+        """The metrics' names, with one for each class. The classes are those that an empty answer misses."""
         stems = [name.removesuffix(EACH_CLASS) for name in self.formulas if name.endswith(EACH_CLASS)]
         classes: set[str] = set()
         for example in examples if stems else ():
             with suppress(Exception):  # Scoring the example reports the fault.
                 if isinstance(score := self._scorer.score(example, Answer("")), Score):
                     classes.update(key.partition(".")[2] for key in score.counts)
-        return {f"{stem}.{name}" for stem in stems for name in classes if name}
+        whole = {name for name in self.formulas if not name.endswith(EACH_CLASS)}
+        return whole | {f"{stem}.{name}" for stem in stems for name in classes if name}

@@ -8,7 +8,18 @@ import msgspec
 
 from slmgate.errors import ConfigError, DataError
 from slmgate.hashing import hashed
-from slmgate.records import CORPUS_METRICS, SCORE, Example, Generation, Identity, Outcome, Score, digest
+from slmgate.records import (
+    CORPUS_METRICS,
+    EACH_CLASS,
+    RECALL,
+    SCORE,
+    Example,
+    Generation,
+    Identity,
+    Outcome,
+    Score,
+    digest,
+)
 from slmgate.runs.counting import Counting
 from slmgate.runs.model import Model
 from slmgate.runs.prompts import prompted
@@ -43,21 +54,12 @@ class Scoring:
         for scorer in self._scorers:
             self._name_metrics(scorer, self._details(scorer) | scorer.corpus_metrics().keys())
             if scorer.corpus_metrics():
-                self._counting[scorer] = Counting(
-                    scorer, {own: told[0] for own, told in self._names[scorer].items() if told}
-                )
+                self._counting[scorer] = Counting(scorer, self._names[scorer])
+        self.corpus_metrics = self._corpus_metrics()
+        self.metrics = {name for name in self.metrics if not name.endswith(EACH_CLASS)} | self.corpus_metrics
         self.lower_is_better = {
             metric for s in self._scorers for own in s.lower_is_better() for metric in self._names[s].get(own, ())
         }
-
-    @cached_property
-    def class_metrics(self) -> set[str]:
-        """The metrics of single classes, such as `recall.spam`."""
-        examples = self._task.dataset.examples
-        named = (counting.class_metrics(examples) for counting in self._counting.values())
-        return set().union(
-            *named, (f"recall.{label}" for label in recurring_labels([e.expected for e in examples]) or ())
-        )
 
     def metrics_of(self, scorer: Scorer) -> list[str]:
         """The metrics that hold the scorer's value."""
@@ -68,9 +70,8 @@ class Scoring:
         for scorer, manifest in zip(self._scorers, manifests, strict=True):
             if scorer in self._identities:
                 manifest["model"] = hashed(self._identities[scorer])
-                if (
-                    scorer.context.prompted
-                ):  # A model may have a prompt of its own, and the judge still sees the task's.
+                # A model may have a prompt of its own, and the judge still sees the task's.
+                if scorer.context.prompted:
                     manifest["task_prompt_sha256"] = digest([self._task.spec.system, self._task.spec.prompt])
             if scorer in self._counting:
                 manifest[CORPUS_METRICS] = self._counting[scorer].formulas
@@ -100,6 +101,15 @@ class Scoring:
     def _single(self) -> list[Scorer]:
         pairwise = [scorer for scorer in self.asking if scorer.pairwise]
         return [scorer for scorer in self._scorers if scorer not in pairwise]
+
+    def _corpus_metrics(self) -> set[str]:
+        """With one name for each class. Where the policy asks for it, any recurring label has a recall."""
+        examples = self._task.examples
+        names = {name for counting in self._counting.values() for name in counting.metrics(examples)}
+        if self._task.policy.uses_recall and RECALL + EACH_CLASS not in self.metrics:
+            labels = recurring_labels([example.expected for example in examples], in_a_sample=True)
+            names.update(f"{RECALL}.{label}" for label in labels or ())
+        return names
 
     def _details(self, scorer: Scorer) -> set[str]:
         details: set[str] = set()

@@ -62,7 +62,8 @@ class Counts(NamedTuple):
 class Measured(NamedTuple):
     """One value of a formula on both sides. `margin` is half the width of the 95% interval of their difference.
 
-    `n` counts the examples that bear on it. `worse` and `better` count the independent units that pull it down and up.
+    `n` counts the examples that bear on it. They form `units` independent examples or clusters, of which `worse`
+    pull the value down and `better` pull it up.
     `bias` is by how much a sample of this size is expected to overstate the difference.
     """
 
@@ -74,6 +75,11 @@ class Measured(NamedTuple):
     bias: float
     worse: int
     better: int
+    units: int
+
+    @property
+    def changed(self) -> int:
+        return self.worse + self.better
 
     def estimate(self, sign: int = 1, shift: float = 0.0) -> Estimate:
         """The interval and p-values of the gain, which is `sign` times the difference, plus `shift`."""
@@ -127,6 +133,7 @@ def measure(formula: Formula, counts: Counts, clusters: Indices | None = None, *
             float(shifts[index]) * (size - 1) / size,
             int(worse[index]),
             int(better[index]),
+            int(support[index]),
         )
         for index in range(whole.shape[-1])
     ]

@@ -36,6 +36,7 @@ class _StoredOutcome(msgspec.Struct, omit_defaults=True):
     reason: str | None = None
     failure: str | None = None
     error: str | None = None
+    counts: dict[str, dict[str, float]] = {}
 
 
 _decode_generation = msgspec.json.Decoder(Generation).decode
@@ -230,10 +231,19 @@ def _header(row: Sequence[str]) -> Run:
 def _stored(outcome: Outcome) -> _StoredOutcome:
     generations = [generation.key or generation for generation in outcome.generations]
     return _StoredOutcome(
-        generations, outcome.scores, outcome.extracted, outcome.reason, outcome.failure, outcome.error
+        generations, outcome.scores, outcome.extracted, outcome.reason, outcome.failure, outcome.error, outcome.counts
     )
 
 
 def _restored(example: Example, stored: _StoredOutcome, by_key: dict[str, Generation]) -> Outcome:
     generations = [by_key[entry] if isinstance(entry, str) else entry for entry in stored.generations]
-    return Outcome(example, generations, stored.scores, stored.extracted, stored.reason, stored.failure, stored.error)
+    return Outcome(
+        example,
+        generations,
+        stored.scores,
+        stored.extracted,
+        stored.reason,
+        stored.failure,
+        stored.error,
+        stored.counts,
+    )

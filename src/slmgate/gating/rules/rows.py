@@ -58,6 +58,8 @@ def _critical_regression(result: RowResult) -> Iterator[Reason]:
 def _regression(result: RowResult) -> Iterator[Reason]:
     row = result.row
     watched = row.metric == SCORE or row.critical
+    if row.of_class and not row.critical:
+        return  # Among many classes some always fall. The rule for a collapsed class looks at them together.
     if blocks(result) or not (_is_worrying(result) if watched else row.slice == OVERALL and row.verdict == "regressed"):
         return
     if row.marginal:

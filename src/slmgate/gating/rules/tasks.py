@@ -56,6 +56,8 @@ def _commonest_error(outcomes: list[Outcome]) -> str:
 @pair_rule("task")
 def _floors(pair: Pair) -> Iterator[Reason]:
     for metric, floor in pair.floors.items():
+        if metric not in pair.columns:
+            continue  # A corpus metric has a rule of its own.
         column = pair.columns[metric].at(pair.slices[OVERALL])
         baseline, candidate = (_best_mean(values, column.sign) for values in (column.baseline, column.candidate))
         if column.sign * (candidate - floor) >= 0 or metric in pair.uncalibrated:
@@ -126,7 +128,7 @@ def _token_limit(pair: Pair) -> Iterator[Reason]:
 
 @pair_rule("task")
 def _left_out(pair: Pair) -> Iterator[Reason]:
-    if names := [metric for metric in pair.metrics if metric not in pair.columns]:
+    if names := [metric for metric in pair.metrics if metric not in pair.columns and metric not in pair.corpus_values]:
         message = f"not compared, for lack of one side or of a scale (`gate.ranges`): {some(names)}."
         yield task_reason(pair, "note", "left-out", message)
 
