@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from slmgate.gating.pairs import Pair
-from slmgate.results.decision import Change, Explanation, Reason, Row, Side
+from slmgate.results.decision import Change, Difference, Explanation, Reason, Row, Side
 from slmgate.results.judging import Calibration
 
 
@@ -18,6 +18,7 @@ class Evidence:
         figures: Further fields of the `Decision`, such as `resources`.
         rows: Rows that the check has tested by a method of its own. They are shown, and no row rule sees them.
         changed: Changed examples that go with those rows.
+        differences: The inputs in which the two sides differ, for a check that has no pairs.
         sides: The baseline and the candidate, for a check that has no pairs.
         stopped: Why the check did not run all of its work.
         spent: The share of `max_false_block` that tests during the run have used up.
@@ -29,6 +30,7 @@ class Evidence:
     rows: list[Row] = field(default_factory=list)
     changed: list[Change] = field(default_factory=list)
     explanations: list[Explanation] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
     calibrations: list[Calibration] = field(default_factory=list)
     sides: tuple[Side, Side] | None = None
     stopped: Literal["smoke", "early"] | None = None

@@ -80,6 +80,14 @@ class Candidate:
         entry, tasks = refusal.entry, refusal.tasks
         if refusal.reason.level == "inconclusive" and any(map(self._is_abandoned, tasks.values())):
             return False
+        # A shadow that waits for labels has found nothing, so it does not stand in the way of a gate's pass.
+        passed = {one.command for one in self.entries if one.decision in ("pass", "warn")}
+        if (
+            entry.command == "shadow"
+            and refusal.reason.level == "inconclusive"
+            and passed & {"gate", "shadow"} == {"gate"}
+        ):
+            return False
         if entry.command in DEVICE_COMMANDS:
             return True
         return any(self.is_against_baseline(entry, name) and self.has_same_prompt(one) for name, one in tasks.items())

@@ -36,6 +36,7 @@ def record(
     *,
     tasks: Sequence[Task] = (),
     terms: object = None,
+    drawn_from: int | None = None,
     show_heldout: bool = False,
 ) -> Decision:
     """Decides with the candidate's waivers and standing blocks, and stores the decision.
@@ -49,6 +50,8 @@ def record(
         policy: The general policy, with what the command line added.
         tasks: The tasks that were run, where they are the project's. They let `promote` see later edits.
         terms: What else the decision is judged by, such as budgets. Changing it counts as changing the policy.
+        drawn_from: For a test that is valid wherever it stops, the number of examples that it could have used.
+            That is its size, however few of them it needed.
         show_heldout: Whether the decision may quote held-out examples.
     """
     lock = read_lock(project)
@@ -72,6 +75,9 @@ def record(
         },
         flags=digest([policy.critical, [pair.blocking for pair in evidence.main_pairs if pair.blocking][:1]])[:16],
     )
+    if drawn_from is not None:
+        whole = {name: replace(one, n=drawn_from, whole=True, shortened=False) for name, one in entry.tasks.items()}
+        entry = replace(entry, tasks=whole)
     findings = [*_carried_over(entry, entries(project.store, candidate))]
     for pair in evidence.pairs:
         if lock and command == "gate" and pair.role == "task" and not pair.stopped_early:

@@ -35,14 +35,15 @@ class Floor(Struct, frozen=True, kw_only=True):
 
 
 class Setup(Struct, frozen=True, kw_only=True):
-    """What a shadow was asked to do, with absolute paths, so that it can be opened again."""
+    """What a shadow was asked to do, with absolute paths, so that it can be opened again.
+
+    `options` are its `RunOptions`, or None if they held Python values, which cannot be stored.
+    """
 
     candidate: str
     baseline: str | None = None
     traffic: str
-    task: str | None = None
-    scorer: str | None = None
-    max_tokens: int | None = None
+    options: dict[str, Any] | None = {}
     critical: tuple[str, ...] = ()
     columns: dict[str, Any] = {}
     reading: dict[str, Any] = {}

@@ -59,12 +59,18 @@ def prepare_tasks(config: Config, options: RunOptions) -> list[Task]:
     limit = options.get("limit") or (suite.limit if suite else None)
     tasks = []
     for name, spec in _specs(config, suite, options):
-        if scorer := options.get("scorer"):
-            spec = replace(spec, scorers=scorer_specs(scorer, Place(keys=("scorer",))))
-        if max_tokens := options.get("max_tokens"):
-            spec = replace(spec, decoding=replace(spec.decoding, max_tokens=max_tokens))
+        spec = with_options(spec, options)
         tasks.append(_prepare(config, name, spec, *(("all", None) if spec.smoke else (split, limit))))
     return sorted(tasks, key=lambda task: not task.spec.smoke)
+
+
+def with_options(spec: TaskSpec, options: RunOptions) -> TaskSpec:
+    """The task with the scorer and the token limit that the options give it."""
+    if scorer := options.get("scorer"):
+        spec = replace(spec, scorers=scorer_specs(scorer, Place(keys=("scorer",))))
+    if max_tokens := options.get("max_tokens"):
+        spec = replace(spec, decoding=replace(spec.decoding, max_tokens=max_tokens))
+    return spec
 
 
 def task_policy(config: Config, name: str, spec: TaskSpec) -> Policy:
