@@ -1,3 +1,7 @@
+from . import errors as errors
+from . import results as results
+from .backends.python.function import FunctionModel as FunctionModel
+from .backends.python.loaded import LoadedModel as LoadedModel
 from .canaries.verb import canary as canary
 from .data.examples import Columns as Columns
 from .devices.building.build import build as build
@@ -33,5 +37,9 @@ from .release.overlap import overlap as overlap
 from .release.plan import plan as plan
 from .release.run import run as run
 from .release.run import show as show
+from .runs.options import RunOptions as RunOptions
+from .runs.project import Project as Project
 from .starter.projects import demo as demo
 from .starter.projects import init as init
+from .training.callback import GateCallback as GateCallback
+from .training.tracking import log_to_mlflow as log_to_mlflow

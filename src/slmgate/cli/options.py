@@ -61,6 +61,7 @@ class Reports:
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")] = None
     markdown: Annotated[Path | None, Option(metavar="FILE", help="Write Markdown for a pull request.")] = None
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None
+    mlflow: Annotated[bool, Option("--mlflow", help="Log the decision and its report to MLflow.")] = False
     fail_on: Annotated[FailOn, Option(help="The mildest decision that exits 1.")] = FailOn.block
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import typer
@@ -48,15 +48,15 @@ def exit_status(decision: "Decision", fail_on: FailOn = FailOn.block) -> int:
 def deliver(decision: "Decision", reports: Reports) -> NoReturn:
     """Prints a decision, writes its report files, and exits with its status.
 
-    A file that cannot be written turns status 0 into 2. Any other status says more, and stands.
+    A report that cannot be written or logged turns status 0 into 2. Any other status says more, and stands.
     """
     from slmgate.cli.messages import say
 
     emit(decision, reports.json, _show_decision)
     status = exit_status(decision, reports.fail_on)
-    for path, text in _report_files(decision, reports):
+    for write in _report_writers(decision, reports):
         try:
-            write_report(path, text)
+            write()
         except UsageError as error:
             say(f"error: {error}")
             status = status or error.exit_status
@@ -69,28 +69,22 @@ def _show_decision(decision: "Decision") -> None:
     show_decision(decision)
 
 
-def _report_files(decision: "Decision", reports: Reports) -> Iterator[tuple[Path, str]]:
+def _report_writers(decision: "Decision", reports: Reports) -> Iterator[Callable[[], object]]:
+    from slmgate.report.saving import write_report
+
     if reports.html:
         from slmgate.report.html import render_html
 
-        yield reports.html, render_html(decision)
+        yield partial(write_report, reports.html, render_html(decision))
     if reports.markdown:
         from slmgate.report.markdown import render_markdown
 
-        yield reports.markdown, render_markdown(decision)
+        yield partial(write_report, reports.markdown, render_markdown(decision))
     if reports.junit:
         from slmgate.report.junit import render_junit
 
-        yield reports.junit, render_junit(decision, reports.fail_on is FailOn.warn)
+        yield partial(write_report, reports.junit, render_junit(decision, reports.fail_on is FailOn.warn))
+    if reports.mlflow:
+        from slmgate.training.tracking import log_to_mlflow
 
-
-def write_report(path: Path, text: str) -> None:
-    """Writes in place, since the path may be a job summary or a pipe that another program holds open."""
-    from slmgate.progress import log
-
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise UsageError(f"{path}: the report cannot be written: {error.strerror}.") from None
-    log.info("Wrote %s", path)
+        yield partial(log_to_mlflow, decision)

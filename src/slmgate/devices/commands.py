@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import slmgate
 from slmgate.cli.options import ConfigFile, Critical, Json, Reports, ShowHeldout, Work, grouped
-from slmgate.cli.output import deliver, emit, write_report
+from slmgate.cli.output import deliver, emit
 
 commands = typer.Typer()
 Artifact = Annotated[str, Argument(metavar="MODEL", help="What ships: a name from the config, or a source.")]
@@ -92,6 +92,7 @@ def sweep(
     """Find the smallest quantization that passes. Exits 1 if none does."""
     from slmgate.devices.terminal import show_sweep
     from slmgate.report.html import render_sweep_html
+    from slmgate.report.saving import write_report
 
     found = slmgate.sweep(
         checkpoint,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -101,12 +102,15 @@ def unmeasured(policy: Policy, message: str, task: str | None = None, slice: str
 
 
 def contamination(candidate: Model, tasks: Sequence[Task]) -> Iterator[Reason]:
+    return training_overlap([candidate.place.path(written) for written in candidate.spec.training_data], tasks)
+
+
+def training_overlap(training: Sequence[Path], tasks: Sequence[Task]) -> Iterator[Reason]:
     tasks = [task for task in tasks if not task.spec.smoke]
-    if not (candidate.spec.training_data and tasks):
+    if not (training and tasks):
         return
     from slmgate.data.overlap import find_overlap
 
-    training = [candidate.place.path(written) for written in candidate.spec.training_data]
     datasets = {task.dataset.sha256: task.dataset for task in tasks}
     # Two files may share a name, so the matches are told apart by content.
     named = [replace(dataset, name=sha256, version=None) for sha256, dataset in datasets.items()]

@@ -12,7 +12,7 @@ _CUTS = {True: "is cut in silence", False: "is not cut", None: "may be cut"}
 
 
 def show_device(decision: Decision) -> None:
-    if decision.doctor and decision.doctor.findings:
+    if decision.doctor is not None and decision.doctor.findings:
         show_diagnosis(decision.doctor)
     if decision.agreement:
         _show_agreement(decision)

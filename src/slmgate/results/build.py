@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from slmgate.results.base import Result
+
 
 class Recipe(Struct, frozen=True, kw_only=True):
     """Everything that decides a build's content."""
@@ -26,7 +28,7 @@ class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
     revision: str | None = None
 
 
-class Build(Struct, frozen=True, kw_only=True):
+class Build(Result, frozen=True, kw_only=True):
     format: int = 1
     path: str
     sha256: str

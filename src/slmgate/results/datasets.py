@@ -5,9 +5,10 @@ from typing import Any
 from msgspec import Struct
 
 from slmgate.records import Message
+from slmgate.results.base import Check, Result
 
 
-class Version(Struct, frozen=True, kw_only=True):
+class Version(Result, frozen=True, kw_only=True):
     """A released dataset, or with no `version` a plain file. `origin` says where its examples came from."""
 
     name: str
@@ -51,8 +52,10 @@ class Published(Version, frozen=True, kw_only=True):
     preview: Preview | None = None
 
 
-class Catalog(Struct, frozen=True, kw_only=True):
+class Catalog(Result, frozen=True, kw_only=True):
     datasets: list[Version]
+
+    _main_table = "datasets"
 
 
 class SliceSize(Struct, frozen=True, kw_only=True):
@@ -81,12 +84,14 @@ class Edit(Struct, frozen=True, kw_only=True):
     after: dict[str, Any] | None
 
 
-class Diff(Struct, frozen=True, kw_only=True):
+class Diff(Result, frozen=True, kw_only=True):
     before: str
     after: str
     added: list[str]
     removed: list[str]
     changed: list[Edit]
+
+    _main_table = "changed"
 
 
 class Checked(Struct, frozen=True, kw_only=True):
@@ -95,12 +100,17 @@ class Checked(Struct, frozen=True, kw_only=True):
     problem: str | None
 
 
-class Verification(Struct, frozen=True, kw_only=True):
+class Verification(Check, frozen=True, kw_only=True):
     ok: bool
     datasets: list[Checked]
 
+    _main_table = "datasets"
 
-class Sheet(Struct, frozen=True, kw_only=True):
+    def _faults(self) -> list[str]:
+        return [f"{one.name}@{one.version}: {one.problem}" for one in self.datasets if one.problem]
+
+
+class Sheet(Result, frozen=True, kw_only=True):
     """A sample to label. `read` counts the log's inputs, and `slices` how many of each slice were drawn."""
 
     path: str

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from slmgate.results.base import Check, Result
+
 
 class Agreement(Struct, frozen=True, kw_only=True):
     """The share of identical outputs in a slice: whole outputs, or one `field` of them."""
@@ -73,7 +75,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
     gpus: list[str] = []
 
 
-class Resources(Struct, frozen=True, kw_only=True):
+class Resources(Result, frozen=True, kw_only=True):
     """One model, measured one request at a time.
 
     `identity_sha256` ties the figures to the weights and runtime settings. `hardware` is the machine that measured;
@@ -127,7 +129,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     candidate: str | None = None
 
 
-class Diagnosis(Struct, frozen=True, kw_only=True):
+class Diagnosis(Check, frozen=True, kw_only=True):
     """What `doctor` found. `compared` and `not_compared` hold "text", "tokens", "length" and "stop tokens"."""
 
     format: int = 1
@@ -137,3 +139,10 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     findings: list[Finding]
     compared: list[str]
     not_compared: list[str]
+
+    _main_table = "findings"
+
+    def _faults(self) -> list[str]:
+        if not (self.findings or self.compared):
+            return [f"Nothing could be compared between {self.baseline} and {self.candidate}."]
+        return [finding.message for finding in self.findings]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from slmgate.records import Manifest
+from slmgate.results.base import Result
 from slmgate.results.decision import Row
 
 
@@ -22,15 +23,19 @@ class ListedRun(Struct, frozen=True, kw_only=True):
     manifest: Manifest | None
 
 
-class RunList(Struct, frozen=True, kw_only=True):
+class RunList(Result, frozen=True, kw_only=True):
     format: int = 1
     runs: list[ListedRun]
 
+    _main_table = "runs"
 
-class QueryResult(Struct, frozen=True, kw_only=True):
+
+class QueryResult(Result, frozen=True, kw_only=True):
     format: int = 1
     columns: list[str]
     rows: list[dict[str, Any]]
+
+    _main_table = "rows"
 
 
 class Point(Struct, frozen=True, kw_only=True):
@@ -69,13 +74,15 @@ class Fall(Struct, frozen=True, kw_only=True):
     p: float | None = None
 
 
-class History(Struct, frozen=True, kw_only=True):
+class History(Result, frozen=True, kw_only=True):
     format: int = 1
     metric: str
     slice: str
     example: str | None
     points: list[Point]
     falls: list[Fall]
+
+    _main_table = "points"
 
 
 class Probe(Struct, frozen=True, kw_only=True):
@@ -88,7 +95,7 @@ class Probe(Struct, frozen=True, kw_only=True):
     runs: list[str]
 
 
-class Bisection(Struct, frozen=True, kw_only=True):
+class Bisection(Result, frozen=True, kw_only=True):
     """`suspects` are the models that may be the first bad one: that one alone, unless some could not be judged."""
 
     format: int = 1
@@ -98,3 +105,5 @@ class Bisection(Struct, frozen=True, kw_only=True):
     suspects: list[str]
     models: list[str]
     probes: list[Probe]
+
+    _main_table = "probes"

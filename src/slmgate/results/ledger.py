@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from slmgate.records import Split
+from slmgate.results.base import Result
 from slmgate.results.decision import Reason, Ruling
 
 
@@ -61,8 +62,10 @@ class Entry(Struct, frozen=True, kw_only=True):
     shows_heldout: bool = False
 
 
-class DecisionList(Struct, frozen=True, kw_only=True):
+class DecisionList(Result, frozen=True, kw_only=True):
     """The ledger's entries, oldest first."""
 
     format: int = 1
     decisions: list[Entry]
+
+    _main_table = "decisions"

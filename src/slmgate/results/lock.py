@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from slmgate.records import Pinned, Prompting
+from slmgate.results.base import Result
 from slmgate.results.decision import Ruling
 from slmgate.results.waiver import Waiver
 
@@ -20,7 +21,7 @@ class PromotedScore(Struct, frozen=True, kw_only=True):
     test_sha256: str
 
 
-class Lock(Struct, frozen=True, kw_only=True):
+class Lock(Result, frozen=True, kw_only=True):
     """The promoted baseline. `fingerprint` covers its weights, template and own settings, on any machine.
 
     `settings` open it again if the config no longer does. A server has none here, since they may hold a key.

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from slmgate.results.base import Check
+
 
 class Occurrence(Struct, frozen=True):
     file: str
@@ -35,10 +37,17 @@ class Cleaned(Struct, frozen=True, kw_only=True):
     removed: int
 
 
-class OverlapReport(Struct, frozen=True, kw_only=True):
+class OverlapReport(Check, frozen=True, kw_only=True):
     format: int = 1
     ngram: int
     training: list[str]
     datasets: list[CheckedSet]
     flagged: list[Match]
     cleaned: Cleaned | None = None
+
+    _main_table = "flagged"
+
+    def _faults(self) -> list[str]:
+        counts = [f"{d.dataset}: {d.flagged:,} of {d.n:,} examples are in the training data." for d in self.datasets]
+        places = [f"{match.id} is in {match.file}, line {match.line}." for match in self.flagged[:10]]
+        return counts + places if self.flagged else []

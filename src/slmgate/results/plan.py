@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from slmgate.results.base import Result
+
 
 class SlicePlan(Struct, frozen=True, kw_only=True):
     """`churn` is the share of examples that change between two equal models. None stands for "at no size".
@@ -24,7 +26,7 @@ class SlicePlan(Struct, frozen=True, kw_only=True):
     labels_to_rule_out: int | None
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class Plan(Result, frozen=True, kw_only=True):
     """The chances that the policy blocks an equal model, and fails to block one that is `drop` worse everywhere."""
 
     format: int = 1
@@ -33,3 +35,5 @@ class Plan(Struct, frozen=True, kw_only=True):
     chance_of_false_block: float
     chance_of_missing: float
     slices: list[SlicePlan]
+
+    _main_table = "slices"

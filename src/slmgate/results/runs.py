@@ -5,7 +5,10 @@ from typing import Any
 from msgspec import Struct
 
 from slmgate.records import Manifest, Message
+from slmgate.results.base import Check, Result
 from slmgate.results.decision import Rank
+
+_MOST_SHOWN = 4
 
 
 class SliceScore(Struct, frozen=True, kw_only=True):
@@ -30,7 +33,7 @@ class Holding(Struct, frozen=True, kw_only=True):
     held: int
 
 
-class RunSummary(Struct, frozen=True, kw_only=True):
+class RunSummary(Result, frozen=True, kw_only=True):
     """`errors` counts the examples with no score. They are in `n`, and in no mean.
 
     `ran_on` counts the outputs that go on to a question of their own. `class_metrics` names those of `metrics` that
@@ -58,11 +61,29 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     ran_on: int = 0
     class_metrics: list[str] = []
 
+    _main_table = "slices"
 
-class RunReport(Struct, frozen=True, kw_only=True):
+
+class RunReport(Check, frozen=True, kw_only=True):
     format: int = 1
     runs: list[RunSummary]
     ranking: list[Rank] = []
+
+    _main_table = "runs"
+
+    def _faults(self) -> list[str]:
+        """Low scores are no fault here, since there is no baseline. Missing scores are."""
+        return [
+            f"{run.model} on {run.task}: {run.errors:,} of {run.n:,} examples have no score. First: {run.first_error}"
+            for run in self.runs
+            if run.errors
+        ]
+
+    def _facts(self) -> dict[str, str]:
+        scores = {f"{run.model} on {run.task}": run.metrics.get("score") for run in self.runs[:_MOST_SHOWN]}
+        shown = {name: "None" if score is None else f"{score:.3f}" for name, score in scores.items()}
+        errors = {} if self.passed else {"errors": str(sum(run.errors for run in self.runs))}
+        return (shown if len(self.runs) <= _MOST_SHOWN else super()._facts()) | errors
 
 
 class ShownExample(Struct, frozen=True, kw_only=True):
@@ -77,9 +98,11 @@ class ShownExample(Struct, frozen=True, kw_only=True):
     reason: str | None
 
 
-class RunDetail(Struct, frozen=True, kw_only=True):
+class RunDetail(Result, frozen=True, kw_only=True):
     """A stored run, and the examples that were asked for."""
 
     format: int = 1
     run: RunSummary
     examples: list[ShownExample]
+
+    _main_table = "examples"

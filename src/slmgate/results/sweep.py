@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from slmgate.results.base import Check
 from slmgate.results.decision import Reason, Row
 from slmgate.results.device import Resources
 
@@ -22,7 +23,7 @@ class Rung(Struct, frozen=True, kw_only=True):
     resources: Resources
 
 
-class Sweep(Struct, frozen=True, kw_only=True):
+class Sweep(Check, frozen=True, kw_only=True):
     """`rungs` go from the largest file to the smallest. `smallest` names the smallest that passes."""
 
     format: int = 1
@@ -32,3 +33,9 @@ class Sweep(Struct, frozen=True, kw_only=True):
     rungs: list[Rung]
     smallest: str | None
     proven: bool
+
+    _main_table = "rungs"
+
+    def _faults(self) -> list[str]:
+        rungs = [f"{rung.quantization}: {reason.message}" for rung in self.rungs for reason in rung.reasons[:1]]
+        return [] if self.smallest else [f"No quantization of {self.checkpoint} passes.", *rungs]

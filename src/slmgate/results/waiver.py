@@ -1,9 +1,9 @@
 """A regression that the team has accepted."""
 
-from msgspec import Struct
+from slmgate.results.base import Result
 
 
-class Waiver(Struct, frozen=True, kw_only=True):
+class Waiver(Result, frozen=True, kw_only=True):
     """Accepts one finding on one candidate, up to the size that was seen.
 
     `fingerprint`, `prompting` and `baseline_fingerprint` say which model, with which prompt, against which baseline.

@@ -1,16 +1,17 @@
 """A project: its config, store, models and tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from msgspec.structs import replace
 
 from slmgate.backends.base import Backend
 from slmgate.config.spec import ModelSpec
 from slmgate.config.values import is_written
+from slmgate.errors import UsageError
 from slmgate.records import Run
 from slmgate.runs.episodes import scoring_for
 from slmgate.runs.given import resolve
@@ -26,13 +27,32 @@ from slmgate.settings import Place
 from slmgate.store.store import Store
 
 if TYPE_CHECKING:
+    from slmgate.results.decision import Decision
+    from slmgate.results.plan import Plan
+    from slmgate.results.runs import RunReport
     from slmgate.runs.cluster import Cluster
 
 PACK_SUFFIX = ".slmpack"
+_EXCLUDES = {"suite": ("task", "data"), "task": ("suite",), "data": ("suite",)}
 
 
 class Project:
-    """Holds the config, the store, the models and the tasks that `options` choose. Leaving it unloads the models."""
+    """A config, a store and the work to run, from files or from Python values, for several calls.
+
+    The config is read and rows are copied once, when the project is made. Each call looks at the models and the data
+    files afresh, and unloads the models when it ends. So a model may change between calls, and nothing needs closing.
+
+    Args:
+        options: The options as one mapping.
+        keywords: The options by name. See `RunOptions`. Each call may override them.
+
+    Example:
+        >>> project = slmgate.Project(data=rows, policy={"critical": ["lang:de"]})
+        >>> project.run(old, new)
+        <RunReport old on data=1.000, new on data=0.750>
+        >>> project.gate(new, old).passed
+        False
+    """
 
     def __init__(self, options: RunOptions | None = None, /, **keywords: Unpack[RunOptions]) -> None:
         self.config, self.options = resolve({**(options or {}), **keywords})
@@ -41,6 +61,38 @@ class Project:
         self._models: dict[str, Model] = {}
         self._python_models: list[tuple[object, Model]] = []
         self._scorings: dict[Task, Scoring] = {}
+
+    def gate(self, model: ModelLike, baseline: ModelLike | None = None, **arguments: Any) -> "Decision":
+        """Decides whether `model` may replace `baseline`. It takes the arguments of `slmgate.gate`."""
+        from slmgate.release.gate import gate
+
+        return gate(model, baseline, **self._overridden(arguments))
+
+    def run(self, *models: ModelLike, **arguments: Any) -> "RunReport":
+        """Runs and ranks models. It takes the arguments of `slmgate.run`."""
+        from slmgate.release.run import run
+
+        return run(*models, **self._overridden(arguments))
+
+    def plan(self, **arguments: Any) -> "Plan":
+        """Tells which drops the work can detect. It takes the arguments of `slmgate.plan`."""
+        from slmgate.release.plan import plan
+
+        return plan(**self._overridden(arguments))
+
+    def with_options(self, **options: Unpack[RunOptions]) -> "Project":
+        """A new project with this one's config and options, and these options in place of its own."""
+        return Project(**self._overridden(options))
+
+    def _overridden(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        if "config" in arguments:
+            raise UsageError("A project has one config. Make another project for another config.")
+        replaced = {other for key in arguments for other in _EXCLUDES.get(key, ())}
+        own = {key: value for key, value in self.options.items() if key not in replaced}
+        return {**own, "config": self.config, **arguments}
+
+    def __repr__(self) -> str:
+        return f"<Project in {self.config.root}, with the options {', '.join(self.options) or 'of its config'}>"
 
     def __enter__(self) -> Self:
         return self
@@ -113,8 +165,6 @@ class Project:
         run = run_task(model, task, self.scoring(task), watch)
         self.store.save_run(run)
         return run
-
-    run = run_task
 
     def _stored_runs(self, reference: str) -> list[Run]:
         if reference in self.config.models:

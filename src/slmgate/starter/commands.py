@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from slmgate.cli.options import Json
-from slmgate.cli.output import emit, exit_status, printing, write_report
+from slmgate.cli.output import emit, exit_status, printing
 
 commands = typer.Typer()
 
@@ -34,13 +34,12 @@ def demo(
     json: Json = False,
 ) -> None:
     """See whether SmolLM2-135M can replace SmolLM2-360M on an extraction task."""
-    from slmgate.report.html import render_html
     from slmgate.report.terminal import show_decision
     from slmgate.starter.projects import demo
 
     decision = demo(folder, gguf=gguf)
     report = folder / ("report-gguf.html" if gguf else "report.html")
-    write_report(report, render_html(decision))
+    decision.save(report)
     emit(decision, json, show_decision)
     if not json:
         with printing():
