@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from slmgate.records import Manifest, Message, Pinned
+from slmgate.results.base import Check
 from slmgate.results.device import Agreement, ContextCheck, Diagnosis, Divergence, FirstDifference, Resources
 from slmgate.results.judging import Calibration
 from slmgate.results.waiver import Waiver
@@ -133,7 +134,7 @@ class Rank(Struct, frozen=True, kw_only=True):
     against_best: Row | None
 
 
-class Decision(Struct, frozen=True, kw_only=True):
+class Decision(Check, frozen=True, kw_only=True):
     """Whether the candidate may replace the baseline, and why.
 
     `open_drop` is the largest drop that the critical rows leave open, and `proven` says that each of them rules out
@@ -169,3 +170,22 @@ class Decision(Struct, frozen=True, kw_only=True):
     heldout_tries: int | None = None
     id: str | None = None
     command: str | None = None
+
+    _main_table = "rows"
+
+    @property
+    def passed(self) -> bool:
+        """True for `pass` and `warn`, and False for `block` and `inconclusive`. This is also the truth value."""
+        return self.decision in ("pass", "warn")
+
+    def _faults(self) -> list[str]:
+        from slmgate.report.saving import terminal_text
+
+        return [] if self.passed else [terminal_text(self)]
+
+    def _facts(self) -> dict[str, str]:
+        grave = [reason for reason in self.reasons if reason.level == self.decision]
+        causes = list(dict.fromkeys(" in ".join(filter(None, [one.rule, one.slice])) for one in grave))
+        facts = {"decision": self.decision, "candidate": self.candidate.model, "baseline": self.baseline.model}
+        why = {"because": "; ".join(causes[:3] + ["..."] * (len(causes) > 3))} if causes else {}
+        return {name: repr(text) for name, text in (facts | why).items()}
