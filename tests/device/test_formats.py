@@ -25,7 +25,7 @@ REQUESTS = [ask(f"The same long beginning of every prompt, and then question {n}
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny_model("llama", hidden_size=64, intermediate_size=64)
+    return tiny_model("llama", hidden_size=64, intermediate_size=64, initializer_range=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +55,13 @@ def test_an_onnx_export_gives_the_checkpoints_outputs(project, model, exported):
 
 def test_an_int8_build_goes_through_the_device_lane(jsonl, configure, exported):
     jsonl("n.jsonl", [{"input": f"Repeat {n}", "expected": str(n)} for n in range(3)])
-    briefly = {"timed_requests": 1, "noise_examples": 3, "context_examples": 0, "sustained_seconds": 0}
+    briefly = {"timed_requests": 0, "noise_examples": 0, "context_examples": 0, "sustained_seconds": 0}
     configure(tasks={"n": {"data": "n.jsonl", "decoding": {"max_tokens": 4}}}, device=briefly)
     built = slmgate.build(exported, format="onnx", quantization="int8")
-    assert "INT8" in built.tensor_types and built.bits_per_weight < 16
+    assert "UINT8" in built.tensor_types and built.bits_per_weight < 16
     decision = slmgate.device(built.path, exported)
-    assert decision.noise_floor.rate == 1
-    assert 0 < decision.divergence[0].kl_mean < 1
+    assert decision.doctor.findings == [] and "tokens" in decision.doctor.compared
+    assert 0 < decision.divergence[0].kl_mean < 0.01
     assert decision.resources.bits_per_weight == built.bits_per_weight
 
 

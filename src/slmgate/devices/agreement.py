@@ -90,7 +90,7 @@ def noise_floor(model: Model, tasks: Sequence[Task], size: int) -> Agreement | N
             lacking = list(model.unanswered(requests).values())
             requests = [request for request in requests if request not in lacking]
             pairs = zip(model.generate(requests), again.ask(requests, purpose="noise floor"), strict=True)
-            same += [_said(stored) == _said(fresh) for stored, fresh in pairs if not fresh.failed]
+            same += [said(stored) == said(fresh) for stored, fresh in pairs if not fresh.failed]
     return _rate(", ".join(dict.fromkeys(task.name for task, _ in drawn)), OVERALL, None, same) if same else None
 
 
@@ -103,10 +103,10 @@ def _shown(pair: Pair, show_heldout: bool) -> list[tuple[Outcome, Outcome]]:
 
 
 def _output(outcome: Outcome) -> str:
-    return transcript(steps) if (steps := steps_of(outcome)) else _said(outcome.generations[0])
+    return transcript(steps) if (steps := steps_of(outcome)) else said(outcome.generations[0])
 
 
-def _said(generation: Generation) -> str:
+def said(generation: Generation) -> str:
     """Some servers trim the space around an answer, which is not the model's doing."""
     calls = msgspec.json.encode(generation.tool_calls).decode() if generation.tool_calls else ""
     return generation.text.strip() + calls

@@ -1,6 +1,7 @@
 """Names the first way in which two runtimes turn the same messages into different prompts."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -31,6 +32,13 @@ _PROBES = [
 ]
 
 
+class Prompts(NamedTuple):
+    """How one model renders some requests."""
+
+    model: str
+    rendered: list[RenderedPrompt]
+
+
 class _Seen(NamedTuple):
     model: str
     prompt: RenderedPrompt
@@ -55,32 +63,44 @@ class _Fault(NamedTuple):
 
 def diagnose(baseline: Model, candidate: Model, tasks: Sequence[Task]) -> Diagnosis:
     """One finding of each kind. Without tasks, it tries messages of its own."""
-    requests = [r for task in tasks for r in baseline.requests(task, task.examples[:_EXAMPLES_A_TASK]) if not r.repeat]
-    requests = requests or _PROBES
+    requests = probe_requests(baseline, tasks)
+    can_render = all(isinstance(model.backend, Renders) for model in (baseline, candidate))
+    sides = []
+    for model in (baseline, candidate):
+        with closing(model):
+            sides.append(Prompts(model.name, render(model, requests) if can_render else []))
+    return compare_prompts(requests, *sides)
+
+
+def probe_requests(model: Model, tasks: Sequence[Task]) -> list[Request]:
+    """The few requests that both sides render."""
+    requests = [r for task in tasks for r in model.requests(task, task.examples[:_EXAMPLES_A_TASK]) if not r.repeat]
+    return requests or _PROBES
+
+
+def render(model: Model, requests: Sequence[Request]) -> list[RenderedPrompt]:
+    """The requests as the model sees them, or nothing if its backend cannot tell."""
+    backend = model.backend
+    return [backend.render(request) for request in requests] if isinstance(backend, Renders) else []
+
+
+def compare_prompts(requests: Sequence[Request], baseline: Prompts, candidate: Prompts) -> Diagnosis:
+    """As `diagnose`, for prompts that have been rendered."""
     findings: dict[str, Finding] = {}
     compared = set()
-    can_render = all(isinstance(model.backend, Renders) for model in (baseline, candidate))
-    sides = [_rendered(model, requests) for model in (baseline, candidate)] if can_render else [[], []]
-    for request, old, new in zip(requests, *sides, strict=False):
-        compared |= {part for part, key in _PARTS.items() if getattr(old.prompt, key) and getattr(new.prompt, key)}
+    for request, first, second in zip(requests, baseline.rendered, candidate.rendered, strict=False):
+        old, new = _Seen(baseline.model, first), _Seen(candidate.model, second)
+        compared |= {part for part, key in _PARTS.items() if getattr(first, key) and getattr(second, key)}
         for fault in _faults(request, old.knowing_bos(new), new.knowing_bos(old)):
             findings.setdefault(fault.kind, Finding(task=request.task, **fault._asdict()))
     return Diagnosis(
-        baseline=baseline.name,
-        candidate=candidate.name,
-        prompts=len(sides[0]),
+        baseline=baseline.model,
+        candidate=candidate.model,
+        prompts=min(len(baseline.rendered), len(candidate.rendered)),
         findings=list(findings.values()),
         compared=[part for part in _PARTS if part in compared],
         not_compared=[part for part in _PARTS if part not in compared],
     )
-
-
-def _rendered(model: Model, requests: Sequence[Request]) -> list[_Seen]:
-    assert isinstance(model.backend, Renders)
-    try:
-        return [_Seen(model.name, model.backend.render(request)) for request in requests]
-    finally:
-        model.close()
 
 
 def _faults(request: Request, old: _Seen, new: _Seen) -> Iterator[_Fault]:

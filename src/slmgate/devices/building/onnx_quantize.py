@@ -17,7 +17,8 @@ def quantize(source: Path, target: Path, quantization: str) -> None:
     # Given a path, the quantizers would write temporary files beside the source.
     model = onnx.load(source)
     if quantization == "INT8":
-        quantize_dynamic(model, target, weight_type=QuantType.QInt8, per_channel=True, use_external_data_format=True)
+        # With signed weights, the sums overflow on x86 CPUs without VNNI.
+        quantize_dynamic(model, target, weight_type=QuantType.QUInt8, per_channel=True, use_external_data_format=True)
         return
     quantizer = MatMulNBitsQuantizer(model, bits=int(quantization[1:]), block_size=_BLOCK_SIZE, is_symmetric=True)
     quantizer.process()

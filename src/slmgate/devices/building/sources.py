@@ -77,4 +77,5 @@ def _named(path: Path, folder: Path) -> tuple[str, str | None]:
         repository = snapshot.parent.parent.name
         if snapshot.parent.name == "snapshots" and repository.startswith("models--"):
             return "/".join([*repository.split("--")[1:], *path.relative_to(snapshot).parts]), snapshot.name
-    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix(), None
+    relative = Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
+    return relative if relative.startswith("../") else f"./{relative}", None  # Without the dot it could be a Hub id.
