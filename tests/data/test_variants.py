@@ -1,9 +1,11 @@
 """Variants keep the gold right, and count only in slices of their own."""
 
+import json
 from typing import get_args
 
 import pytest
 
+import slmgate
 from slmgate.data.options import options_of
 from slmgate.data.variants import VariantKind, with_variants
 from slmgate.records import Example
@@ -66,3 +68,31 @@ def test_the_gold_follows_its_option(columns):
 @pytest.mark.parametrize("last", ["All of the above", "A and B"])
 def test_options_that_name_others_keep_their_order(last):
     assert not variants(Example("a", "A fruit?", "B", extra={"choices": ["fig", "plum", last]}), ["option_order"])
+
+
+def test_variants_count_only_in_their_own_slices_and_can_block(project):
+    rows = [
+        {"id": str(n), "input": f"Please answer request {n}", "expected": "yes", "slices": [f"doc:{n // 2}", "lang:en"]}
+        for n in range(120)
+    ]
+    task = {"data": "d.jsonl", "variants": ["case", "whitespace"], "cluster": "doc"}
+    (project / "d.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def steady(messages):
+        return "yes"
+
+    def brittle(messages):
+        return "yes" if "Please" in messages[-1]["content"] else "no"
+
+    decision = slmgate.gate(brittle, steady, config={"tasks": {"t": task}, "gate": {"critical": ["variant:*"]}})
+    found = {row.slice: (row.n, row.candidate) for row in decision.rows if not row.slice.startswith("doc:")}
+    assert found == {"overall": (120, 1), "lang:en": (120, 1), "variant:case": (120, 0), "variant:whitespace": (120, 1)}
+    lows = {row.slice: row.lo for row in decision.rows}
+    assert lows["variant:whitespace"] == lows["overall"] < -0.05  # as wide as 60 clusters make it
+    assert [reason.slice for reason in decision.reasons if reason.level == "block"] == ["variant:case"]
+    notes = {reason.rule: reason.message for reason in decision.reasons}
+    assert "case 0 of 120 (baseline 120 of 120), whitespace 120 of 120" in notes["robustness"]
+    assert "copies" not in notes
+    [run] = slmgate.run(brittle, config={"tasks": {"t": task}}).runs
+    assert (run.metrics["score"], run.slices[0].n) == (1, 120)
+    assert [(kind.kind, kind.held, kind.n) for kind in run.robustness] == [("case", 0, 120), ("whitespace", 120, 120)]

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from slmgate.data.columns import RAW_INPUT, texts_in
 from slmgate.data.options import shuffled
-from slmgate.records import Example, digest
+from slmgate.records import OVERALL, Example, Outcome, digest
 
 VARIANT = "variant:"
 
@@ -53,6 +53,16 @@ def source_id(example: Example) -> str | None:
         return None
     source, _, ending = example.id.rpartition("~")
     return source if ending.startswith(f"{example.slices[0].removeprefix(VARIANT)}-") else None
+
+
+def counted_in(example: Example) -> tuple[str, ...]:
+    """The slices that an example counts in, with `overall` unless it is a variant."""
+    return (OVERALL, *example.slices) if source_id(example) is None else example.slices
+
+
+def originals(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """The outcomes that count in `overall`: those that are not of variants."""
+    return [outcome for outcome in outcomes if source_id(outcome.example) is None]
 
 
 def _variant(source: Example, kind: VariantKind, seed: int) -> Example | None:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from rapidfuzz.distance import Prefix
 
+from slmgate.data.variants import counted_in
 from slmgate.devices.sampling import sample
 from slmgate.episodes.transcripts import steps_of, transcript
 from slmgate.gating.changes import is_heldout
@@ -42,7 +43,7 @@ def agreement(pair: Pair) -> Iterator[Agreement]:
         fields = [name.removeprefix(_FIELD) for name in old.scores if name.startswith(_FIELD)]
         verdicts = {None: identical} | {field: identical or _same_field(old, new, field) for field in fields}
         for field, verdict in verdicts.items():
-            for name in (OVERALL, *old.example.slices):
+            for name in counted_in(old.example):
                 same[field, name].append(verdict)
     for field, name in sorted(same, key=lambda key: (key[0] or "", key[1] != OVERALL, key[1])):
         yield _rate(pair.task, name, field, same[field, name])

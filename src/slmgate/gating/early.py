@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import isnan
 
 from slmgate.config.policy import Policy
+from slmgate.data.variants import counted_in
 from slmgate.gating.wording import count, points, subject
 from slmgate.records import OVERALL, Outcome, Run
 from slmgate.results.decision import Reason
@@ -36,7 +37,7 @@ class EarlyStop:
     def __call__(self, outcomes: Sequence[Outcome]) -> bool:
         for outcome in outcomes:
             self._seen += 1
-            for name in (OVERALL, *outcome.example.slices):
+            for name in counted_in(outcome.example):
                 for metric, wager in self._wagers.get(name, {}).items():
                     wager.observe(self._best_case(metric, self._baseline[outcome.example.id], outcome))
                     if wager.won and not self.reason:

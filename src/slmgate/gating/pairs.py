@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from slmgate.config.policy import Policy, matches
 from slmgate.data.selection import copy_key
+from slmgate.data.variants import source_id
 from slmgate.errors import DataError
+from slmgate.files.rows import lookup
 from slmgate.gating.corpus import Corpus, Value, definitions
 from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
 from slmgate.stats.clusters import link
@@ -84,13 +86,21 @@ class Pair:
 
     @cached_property
     def slices(self) -> dict[str, Indices]:
-        """The places of each slice's examples, `overall` first. A tag on either side counts."""
+        """The places of each slice's examples, `overall` first, which has no variants. A tag on either side counts."""
         members = defaultdict(list)
         for place, (old, new) in enumerate(self.outcomes):
             for name in {*old.example.slices, *new.example.slices}:
                 members[name].append(place)
         members.pop(OVERALL, None)
-        return {OVERALL: np.arange(len(self.outcomes))} | {name: np.array(members[name]) for name in sorted(members)}
+        originals = np.flatnonzero(self._sources == np.arange(len(self.outcomes)))
+        return {OVERALL: originals} | {name: np.array(members[name]) for name in sorted(members)}
+
+    @cached_property
+    def _sources(self) -> Indices:
+        """For a variant, the place of its source. For any other example, its own place."""
+        places = {new.example.id: place for place, (_, new) in enumerate(self.outcomes)}
+        sources = (source_id(new.example) or new.example.id for _, new in self.outcomes)
+        return np.array([places.get(source, place) for place, source in enumerate(sources)], np.intp)
 
     def clusters_at(self, places: Indices) -> Indices | None:
         return None if self._clusters is None else self._clusters[places]
@@ -98,15 +108,17 @@ class Pair:
     @cached_property
     def copies(self) -> Indices | None:
         """The same number for copies of one question. None if there are no copies."""
-        return link([copy_key(new.example) if new.example.input else None for _, new in self.outcomes])
+        examples = (new.example for _, new in self.outcomes)
+        return link([copy_key(e) if e.input and source_id(e) is None else None for e in examples])
 
     @cached_property
     def _clusters(self) -> Indices | None:
-        """Examples that share the cluster key, or are copies, do not count as independent."""
-        if (key := self.cluster) is None:
-            return self.copies
-        named = [cluster_of(new.example, key) or cluster_of(old.example, key) for old, new in self.outcomes]
-        return link(named, *([] if self.copies is None else [self.copies.tolist()]))
+        """Examples that share the cluster key, or are copies, are not independent. A variant joins its source."""
+        clusters = self.copies
+        if (key := self.cluster) is not None:
+            named = [cluster_of(new.example, key) or cluster_of(old.example, key) for old, new in self.outcomes]
+            clusters = link(named, *([] if clusters is None else [clusters.tolist()]))
+        return None if clusters is None else clusters[self._sources]
 
     @cached_property
     def metrics(self) -> list[str]:
@@ -184,8 +196,8 @@ class Pair:
 
 
 def cluster_of(example: Example, key: str) -> str | None:
-    """A cluster is named by one of the example's keys, or by a slice `key:NAME`."""
-    value = example.source if key == "source" else example.extra.get(key)
+    """A cluster is named by one of the example's keys, by a dotted path, or by a slice `key:NAME`."""
+    value = example.source if key == "source" else lookup(example.extra, key)
     if value is not None and value != "":
         return str(value)
     return next((name for name in example.slices if name.startswith(f"{key}:")), None)

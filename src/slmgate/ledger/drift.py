@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from slmgate.data.variants import originals
 from slmgate.gating.pairs import Pair
 from slmgate.gating.rows import row_result
 from slmgate.gating.rules.registry import task_reason
@@ -91,7 +92,7 @@ def _on_todays_examples(project: Project, task: Task, old: Run, run: Run) -> Run
 
 def _gap_from_scores(pair: Pair, earlier: PromotedScore, run: Run) -> _Gap | None:
     """With only the two means, it assumes that as many examples changed as could have."""
-    scores = [outcome.scores[SCORE] for outcome in run.outcomes if SCORE in outcome.scores]
+    scores = [outcome.scores[SCORE] for outcome in originals(run.outcomes) if SCORE in outcome.scores]
     if not (scores and run.manifest and examples_and_scorers(run.manifest) == earlier.test_sha256):
         return None
     n = len(scores)

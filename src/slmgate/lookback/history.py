@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
+from slmgate.data.variants import counted_in
 from slmgate.episodes.transcripts import output_of
 from slmgate.errors import UsageError
 from slmgate.gating.corpus import corpus_values
@@ -75,7 +76,7 @@ class _Subject:
         return [
             outcome
             for outcome in run.outcomes
-            if self.example in (None, outcome.example.id) and self.slice in (OVERALL, *outcome.example.slices)
+            if self.example in (None, outcome.example.id) and self.slice in counted_in(outcome.example)
         ]
 
     def output(self, outcomes: list[Outcome]) -> str | None:

@@ -72,7 +72,7 @@ def _whole_scopes(project: Project, names: list[str]) -> Iterator[Scope]:
 
 
 def _scope(project: Project, task: Task) -> Scope:
-    slices = {name for example in task.dataset.examples for name in example.slices}
+    slices = {name for example in (*task.dataset.examples, *task.examples) for name in example.slices}
     return Scope({OVERALL, *slices}, {SCORE, *project.scoring(task).metrics})
 
 

@@ -1,6 +1,6 @@
 """The rules of the gate. Importing a module registers its rules."""
 
-from slmgate.gating.rules import classes, corpus, incidents, rows, servers, suite, tasks  # noqa: F401
+from slmgate.gating.rules import classes, corpus, incidents, robustness, rows, servers, suite, tasks  # noqa: F401
 from slmgate.gating.rules.registry import RULES, Case
 from slmgate.results.decision import Reason
 

@@ -161,6 +161,7 @@ def _overflow(pair: Pair) -> Iterator[Reason]:
 @pair_rule("task")
 def _copies(pair: Pair) -> Iterator[Reason]:
     if pair.copies is not None:
-        distinct = count(len(np.unique(pair.copies)), "distinct question")
-        message = f"the {len(pair.copies):,} examples are {distinct}. The copies of a question count as one cluster."
+        copies = pair.copies[pair.slices[OVERALL]]
+        distinct = count(len(np.unique(copies)), "distinct question")
+        message = f"the {len(copies):,} examples are {distinct}. The copies of a question count as one cluster."
         yield task_reason(pair, "note", "copies", message)
