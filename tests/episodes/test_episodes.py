@@ -202,3 +202,9 @@ def test_an_episode_that_cannot_be_graded_is_refused_before_any_request(serving,
     with serving([row], episode) as server, pytest.raises(UsageError, match=said):
         outcomes()
     assert not server.requests
+
+
+def test_calls_and_state_may_be_json_text_as_in_a_spreadsheet(serving):
+    row = order(0) | {key: json.dumps(order(0)[key]) for key in ("calls", "state", "tools")}
+    with serving([row], {"score": "state", "execute": {"file": "shop.py"}}):
+        assert outcomes()[0].scores["score"] == 1

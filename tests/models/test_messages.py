@@ -114,3 +114,10 @@ def test_results_find_their_calls_without_ids():
     turn, weather, time = normalize([{"role": "assistant", "tool_calls": calls}, *results])
     assert [call["id"] for call in turn["tool_calls"]] == [time["tool_call_id"], weather["tool_call_id"]]
     assert (time["name"], time["content"], weather["content"]) == ("time", "12", '[{"text": "hot"}]')
+
+
+def test_calls_may_be_json_text_and_anything_else_is_refused():
+    (turn,) = normalize([{"role": "assistant", "tool_calls": '[{"name": "time"}]'}])
+    assert turn["tool_calls"][0]["function"] == {"name": "time", "arguments": {}}
+    with pytest.raises(DataError, match=r"must be objects.*time\(\)"):
+        normalize([{"role": "assistant", "tool_calls": "time()"}])

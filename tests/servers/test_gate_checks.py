@@ -122,3 +122,9 @@ def test_a_dropped_temperature_is_in_the_manifest_and_draws_a_warning(gate):
         decision = gate(server)
     assert decision.candidate.manifests["data"].dropped == ("temperature",)
     assert levels(decision, "dropped-setting") == ["warn"]
+
+
+def test_a_baseline_whose_answers_were_withheld_lets_nothing_pass(gate):
+    with Server(lambda _: Raw({"error": {"code": "content_filter"}}, 400)) as server:
+        gate(server)
+        assert levels(slmgate.gate("prod.jsonl", "served", data="data.jsonl"), "withheld") == ["inconclusive"]

@@ -92,12 +92,12 @@ def test_a_setting_that_the_task_switched_on_is_never_dropped(api, decoding):
 
 
 def test_extra_body_wins_and_null_deletes():
-    extra = {"temperature": 1, "seed": None, "chat_template_kwargs": {"b": 2}}
+    extra = {"temperature": 1, "seed": None, "model": "other", "chat_template_kwargs": {"b": 2}}
     with Server() as server:
         (reply,) = asked(server, ask("q"), extra_body=extra, template_args={"a": 1})
     (body,) = server.requests
     assert (body["temperature"], body["chat_template_kwargs"], "seed" in body) == (1, {"a": 1, "b": 2}, False)
-    assert reply.dropped == ("seed",)
+    assert (reply.dropped, body["model"]) == (("seed",), "m")
 
 
 def test_a_schema_is_strict_unless_the_server_refuses_that():

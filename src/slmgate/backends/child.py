@@ -30,7 +30,10 @@ def start_child(command: Sequence[str | os.PathLike[str]], **options: Any) -> su
         options: Further arguments for `subprocess.Popen`.
     """
     # Ctrl-C goes to us alone, and we then stop the children in order.
-    apart = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+    apart: dict[str, Any] = {
+        "start_new_session": True,
+        "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    }
     process = subprocess.Popen(command, **apart | options)
     watch = (
         ["/bin/sh", "-c", _WATCH_GROUP, "slmgate-watch"] if HAS_PROCESS_GROUPS else [sys.executable, "-Pm", __name__]

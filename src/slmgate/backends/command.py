@@ -220,8 +220,9 @@ class Command:
 
 def _doubled_start(reply: _Reply) -> int | None:
     """The BOS of a runner that does not name it: no chat template starts with any other token twice."""
-    first, second, *_ = [*(reply.prompt_token_ids or ()), None, None]
-    return first if first == second and (reply.prompt or "<").startswith(("<", "[")) else None
+    tokens = reply.prompt_token_ids or []
+    is_doubled = len(tokens) > 1 and tokens[0] == tokens[1]
+    return tokens[0] if is_doubled and (reply.prompt or "<").startswith(("<", "[")) else None
 
 
 def _as_object(text: bytes) -> dict[str, Any] | None:

@@ -29,7 +29,7 @@ def normalize(messages: Sequence[Message], *, keep_ids: bool = True) -> list[Mes
         # A table of conversations gives every message all keys, with null where it has no value.
         message = {key: value for key, value in original.items() if value is not None or key == "content"}
         message["content"] = _content(original)
-        if written := message.pop("tool_calls", None):
+        if written := _listed_calls(message.pop("tool_calls", None)):
             calls = [_call(call, (keep_ids and call.get("id")) or next(new_ids)) for call in written]
             unanswered = [(old.get("id"), new) for old, new in zip(written, calls, strict=True)]
             message["tool_calls"] = calls
@@ -124,6 +124,17 @@ def _are_parts(content: object) -> bool:
         and bool(content)
         and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
     )
+
+
+def _listed_calls(value: object) -> list[dict[str, Any]]:
+    """A table's cell may hold the calls as JSON text."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = json.loads(value)
+    calls = value if isinstance(value, list) else [value] if value else []
+    if not all(isinstance(call, dict) and isinstance(call.get("function") or call, dict) for call in calls):
+        raise DataError(f'A message\'s "tool_calls" must be objects with a name and arguments: {as_text(value):.100}')
+    return calls
 
 
 def _call(call: dict[str, Any], call_id: object) -> dict[str, Any]:

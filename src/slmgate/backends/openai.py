@@ -59,7 +59,7 @@ class OpenAI:
                 )
         self._found = self._found or first.identity
         if first.identity != self._found:
-            raise first.changed()
+            raise first.changed_error()
         return [first, *others]
 
     def endpoint(self, url: str) -> Endpoint:
@@ -98,7 +98,7 @@ class OpenAI:
         pool = self.pool
         pool.call(lambda server: server.refuse_ignored(requests))
         for server in pool.servers:
-            server.doubted = True
+            server.needs_recheck = True
         yield from pool.generate(requests, self.concurrency())
 
     def concurrency(self) -> int:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import date
 from functools import cache, lru_cache
 from itertools import product
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, get_args
 
 import jinja2
 import jinja2.ext
@@ -67,12 +67,7 @@ class _Form(NamedTuple):
     ids: Literal["own", "nine characters"]
 
 
-_FORMS = [
-    _Form(content, tools, calls, ids)
-    for content, tools, calls, ids in product(
-        ("text", "parts"), ("variable", "system message"), ("object", "json", "text"), ("own", "nine characters")
-    )
-]
+_FORMS = [_Form(*values) for values in product(*map(get_args, _Form.__annotations__.values()))]
 
 
 def render_chat(

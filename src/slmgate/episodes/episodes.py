@@ -6,7 +6,7 @@ from functools import partial
 from slmgate.backends.messages import normalize_tools
 from slmgate.config.episode import EpisodeSpec
 from slmgate.episodes.playing import PlayedTurn, play
-from slmgate.episodes.script import Turn, read_turns
+from slmgate.episodes.script import Turn, episode_key, read_turns
 from slmgate.episodes.tools import Tools
 from slmgate.errors import ConfigError
 from slmgate.records import Dialogue, Example, Generation, Request
@@ -32,7 +32,7 @@ class Episodes:
         if names and self.spec.execute is None and all(turn.calls is None for turn in turns):
             raise ValueError("nothing answers its tools. Give it `calls` with results, or give the task `execute`")
         for key in ("state", "expected_state"):
-            if not isinstance(example.extra.get(key) or {}, dict):
+            if not isinstance(episode_key(example, key) or {}, dict):
                 raise ValueError(f"its `{key}` is not a JSON object")
 
     def selected(self, turns: list[Turn]) -> list[Turn]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from slmgate.config.episode import Criterion
 from slmgate.episodes.episodes import Episodes
 from slmgate.episodes.playing import PlayedTurn
-from slmgate.episodes.script import read_turns
+from slmgate.episodes.script import episode_key, read_turns
 from slmgate.episodes.tools import State
 from slmgate.episodes.transcripts import Step, as_extracted
 from slmgate.records import SCORE, Example, Generation, Outcome, Score
@@ -87,7 +87,7 @@ class Grader:
         turns, tools = read_turns(example), self._episodes.tools
         extra = {key: value for key, value in example.extra.items() if key not in _EPISODE_KEYS}
         earlier_extra = {key: value for key, value in extra.items() if key != "check"}
-        start = state = example.extra.get("state") or {}
+        start = state = episode_key(example, "state") or {}
         golds = []
         for turn in turns:
             is_last = turn is turns[-1]
@@ -95,7 +95,7 @@ class Grader:
             answer = replace(example, expected=turn.reply, extra=extra if is_last else earlier_extra)
             calls = replace(example, expected=[{"name": c.name, "arguments": c.arguments} for c in turn.calls or ()])
             grades_calls = turn.calls is not None and bool(example.extra.get("tools"))
-            stated = example.extra.get("expected_state") if is_last else None
+            stated = episode_key(example, "expected_state") if is_last else None
             state = tools.replay(turn.calls or (), state) if stated is None else start | stated
             grades_state = tools.executor and (grades_calls or stated is not None)
             golds.append(

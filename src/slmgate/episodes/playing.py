@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from slmgate.backends.messages import normalize_tools
 from slmgate.config.episode import EpisodeSpec
-from slmgate.episodes.script import Turn, read_turns
+from slmgate.episodes.script import Turn, episode_key, read_turns
 from slmgate.episodes.tools import State, Tools
 from slmgate.episodes.transcripts import Step
 from slmgate.records import Example, Generation, Message, Request, Score
@@ -50,7 +50,7 @@ def play(
     """
     turns = read_turns(example)
     history: list[Message] = []
-    state: State = example.extra.get("state") or {}
+    state: State = episode_key(example, "state") or {}
     played = []
     for number, turn in enumerate(turns):
         history = [*history, *turn.opening]

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from slmgate.backends.messages import as_text, normalize
 from slmgate.data.chat import calls_of
-from slmgate.data.columns import CALL, PART_OF
+from slmgate.data.columns import CALL, PART_OF, from_cell
 from slmgate.records import Example, Message
 
 
@@ -45,6 +45,12 @@ def whole_conversations(examples: Sequence[Example]) -> list[Example]:
     return [e for e in examples if CALL not in e.extra or longest.get(e.extra.get(PART_OF), e) is e]
 
 
+def episode_key(example: Example, key: str) -> Any:
+    """An example's `calls`, `state` or `expected_state`, which a spreadsheet holds as JSON text."""
+    value = from_cell(example.extra.get(key))
+    return None if value == "" else value
+
+
 def read_turns(example: Example) -> list[Turn]:
     """The example's turns, in order.
 
@@ -78,7 +84,7 @@ def _with_native_calls(message: Message) -> Message:
 def _last(example: Example, opening: list[Message], response: list[Message]) -> Turn:
     """The last turn's gold is spread over the trailing messages, `calls` and `expected`."""
     calls, reply = _calls(response), example.expected
-    listed = example.extra.get("calls")
+    listed = episode_key(example, "calls")
     expects_calls = bool(example.extra.get("tools")) and _is_list_of_calls(reply)
     if listed is not None:
         if not _is_list_of_calls(listed):

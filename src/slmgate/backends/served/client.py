@@ -40,7 +40,7 @@ class Failure(BackendError):
         self.refused = refused
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         return self.status is None or self.status in (200, 408, 429) or self.status >= 500
 
     @property

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from slmgate.backends.served.server import Server
 
 HOST = "127.0.0.1"
-_SECONDS_BETWEEN_LOOKS = 0.01
+_POLL_SECONDS = 0.01
 
 
 class LaunchSettings(ServedSettings, frozen=True, kw_only=True):
@@ -109,5 +109,5 @@ def _wait_for_port(child: ChildProcess, port: int, timeout: float) -> None:
                 return
         if time.monotonic() > deadline:
             raise BackendError(f"it did not start to listen in {timeout:g} s.")
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_POLL_SECONDS)
     raise BackendError(f"it ended with status {child.process.returncode}.")

@@ -65,7 +65,7 @@ class LlamaCppServer(Server):
         "samplers": ["temperature", "top_k", "top_p", "min_p"],
     }
 
-    async def look(self) -> Identity:
+    async def read_identity(self) -> Identity:
         props = self._props = await self.call("props", Props)
         self._check_name()
         self.context, self.slots = props.default_generation_settings.n_ctx, props.total_slots

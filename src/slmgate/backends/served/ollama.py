@@ -80,7 +80,7 @@ class OllamaServer(Server):
     kind: ClassVar[str] = "ollama"
     neutral: ClassVar[dict[str, Any]] = {"top_k": 0, "min_p": 0.0, "typical_p": 1.0, "repeat_penalty": 1.0}
 
-    async def look(self) -> Identity:
+    async def read_identity(self) -> Identity:
         self._tag = await self._find_tag()
         shown = self._shown = await self.call("api/show", _Shown, {"model": self.name})
         self._stops = shown.parameter("stop")
@@ -160,7 +160,7 @@ class OllamaServer(Server):
             raise Failure(f"{self.endpoint} ended its answer early", 200)
         # `ollama create` can put other weights behind the name between two requests.
         if (await self._find_tag()).digest != self._tag.digest:
-            raise self.changed()
+            raise self.changed_error()
         return reply.piece
 
     async def stream(self, body: dict[str, Any]) -> list[tuple[float, Piece]]:

@@ -7,6 +7,7 @@ from typing import Any
 # Leaving one of these out can change the answer, so each is recorded with it.
 RECORDED = ("seed", "strict", "temperature")
 
+_DISPENSABLE: list[str] = ["logprobs", "stop", "seed", "temperature"]  # The least missed comes first.
 _DECODING = {"max_tokens", "num_predict", "temperature", "top_p", "frequency_penalty", "presence_penalty", "seed"}
 _REFUSAL = re.compile(
     r"unsupported|not support|no longer support|unknown|unrecogni[sz]ed|unexpected|deprecated|extra.(inputs|forbidden)"
@@ -51,7 +52,7 @@ class Accepted:
         if not refused and "strict" in sent and re.search(r"invalid schema|\bstrict\b", message, re.IGNORECASE):
             refused = ["strict"]
         if not refused and _REFUSAL.search(message):
-            refused = [key for key in ("top_logprobs", "logprobs", "stop", "seed", "temperature") if key in named][:1]
+            refused = [key for key in _DISPENSABLE if key in named][:1]
         self._refused.update(refused)
         return bool(refused)
 

@@ -20,7 +20,7 @@ Task = asyncio.Task[Generation | Failure]
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 20
-_SECONDS_A_LOST_REPLICA_RESTS = 10
+_REPLICA_COOLDOWN_SECONDS = 10
 _FEWEST_FAILURES_TO_STOP = 8
 _RATE_LIMIT_SECONDS = 65  # Providers count requests and tokens by the minute.
 # A server that still replies may fail on one stretch of examples and answer the rest.
@@ -33,12 +33,12 @@ class Pool:
         self.servers = servers
         self._retries = retries
         self._busy = Counter[Server]()
-        self._resting_until = dict.fromkeys(servers, 0.0)
+        self._cooldown_until = dict.fromkeys(servers, 0.0)
         self._successes = 0
         self._answering_model: str | None = None
 
     def call(self, job: Callable[[Server], Awaitable[T]]) -> T:
-        return self.client.run(self._persist(job))
+        return self.client.run(self._with_retries(job))
 
     def generate(self, requests: Sequence[Request], concurrency: int) -> Answers:
         unanswered = set(range(len(requests)))
@@ -86,7 +86,7 @@ class Pool:
 
     async def _result(self, request: Request) -> Generation | Failure:
         try:
-            generation = await self._persist(lambda server: server.answer(request))
+            generation = await self._with_retries(lambda server: server.answer(request))
         except Failure as failure:
             return failure
         self._successes += 1
@@ -98,7 +98,7 @@ class Pool:
             )
         return generation
 
-    async def _persist(self, job: Callable[[Server], Awaitable[T]]) -> T:
+    async def _with_retries(self, job: Callable[[Server], Awaitable[T]]) -> T:
         failures, successes, server, waited = 0, self._successes, None, 0.0
         while True:
             server = self._choose(avoiding=server)
@@ -110,7 +110,7 @@ class Pool:
                 successes = self._successes
                 waits_out_limit = self._retries and failure.is_bare_rate_limit and waited < _RATE_LIMIT_SECONDS
                 tries_again = failures <= self._retries or waits_out_limit
-                if not (tries_again and failure.may_pass) or failure.retry_after > self.client.timeout:
+                if not (tries_again and failure.is_transient) or failure.retry_after > self.client.timeout:
                     raise
                 pause = min(_FIRST_PAUSE_SECONDS * 2 ** max(failures - 1, 0), _LONGEST_PAUSE_SECONDS)
                 pause = max(pause * random.uniform(0.75, 1.25), failure.retry_after)
@@ -123,12 +123,12 @@ class Pool:
             return await job(server)
         except Failure as failure:
             if failure.status in (None, 502, 503):
-                self._resting_until[server] = time.monotonic() + _SECONDS_A_LOST_REPLICA_RESTS
-                server.doubted = True
+                self._cooldown_until[server] = time.monotonic() + _REPLICA_COOLDOWN_SECONDS
+                server.needs_recheck = True
             raise
         finally:
             self._busy[server] -= 1
 
     def _choose(self, avoiding: Server | None) -> Server:
         now = time.monotonic()
-        return min(self.servers, key=lambda s: (self._resting_until[s] > now, s is avoiding, self._busy[s]))
+        return min(self.servers, key=lambda s: (self._cooldown_until[s] > now, s is avoiding, self._busy[s]))

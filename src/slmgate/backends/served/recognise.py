@@ -12,7 +12,7 @@ from slmgate.backends.served.server import Server
 from slmgate.backends.served.settings import ServedSettings
 from slmgate.backends.served.vllm import VllmServer
 
-_SECONDS_BETWEEN_LOOKS = 0.05
+_POLL_SECONDS = 0.05
 
 
 async def recognise(client: Client, endpoint: Endpoint, settings: ServedSettings) -> Server:
@@ -24,7 +24,7 @@ async def recognise(client: Client, endpoint: Endpoint, settings: ServedSettings
         except Failure as failure:
             if failure.status != 503 or time.monotonic() > deadline:
                 raise
-        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _recognise(client: Client, endpoint: Endpoint, settings: ServedSettings) -> Server:
@@ -47,5 +47,5 @@ async def _recognise(client: Client, endpoint: Endpoint, settings: ServedSetting
         tags = await client.probe(endpoint, below(endpoint.root, "api/tags"), Tags)
         kind = OllamaServer if tags else Server
     server = kind(client, endpoint, settings, listed)
-    server.identity = await server.look()
+    server.identity = await server.read_identity()
     return server

@@ -44,13 +44,13 @@ class Server:
         self.file_bytes: int | None = None
         self.process: psutil.Process | None = None
         self.identity = Identity(backend=self.kind, pinned="unpinned")
-        self.doubted = False
+        self.needs_recheck = False
         self._chat_url = below(endpoint.api, "chat/completions")
         self._accepted = Accepted(self.neutral, self.user_parameters)
         self._restricts_tool_names = False
-        self._confirming = asyncio.Lock()
+        self._rechecking = asyncio.Lock()
 
-    async def look(self) -> Identity:
+    async def read_identity(self) -> Identity:
         """Asks the server what it holds now."""
         self.name = self.choose_name([model.id for model in self.listed])
         return Identity(backend=self.kind, pinned="unpinned")
@@ -83,7 +83,7 @@ class Server:
             raise UsageError(f"{self.endpoint} may ignore a grammar in silence. Use `schema` with `constrain: true`.")
 
     async def answer(self, request: Request) -> Generation:
-        await self._confirm()
+        await self._recheck_identity()
         started = time.perf_counter()
         try:
             reply, sent, tool_names = await self._send(self.complete, self.body, request)
@@ -145,9 +145,10 @@ class Server:
         return self.settings.extra_body
 
     def body(self, request: Request) -> dict[str, Any]:
-        """What is posted. `extra_body` has the last word on all but the conversation and the form of the reply."""
+        """What is posted. `extra_body` has the last word on all but who is asked, what, and how it replies."""
         ours = self.arrange(request, self._accepted.adapt(self.parameters(request)))
-        return merged(ours, self.settings.extra_body) | {"messages": ours["messages"], "stream": False}
+        fixed = {key: ours[key] for key in ("model", "messages") if key in ours}
+        return merged(ours, self.settings.extra_body) | fixed | {"stream": False}
 
     def arrange(self, request: Request, parameters: dict[str, Any]) -> dict[str, Any]:
         """The request in the server's own layout."""
@@ -178,20 +179,20 @@ class Server:
         events = [(arrived, line[5:].strip()) for arrived, line in lines if line.startswith(b"data:")]
         return [(at, _piece(decode(event, Completion, self.endpoint))) for at, event in events if event != b"[DONE]"]
 
-    async def _confirm(self) -> None:
+    async def _recheck_identity(self) -> None:
         """A server that went away may have come back with other weights."""
-        if self.doubted and self.identity.pinned == "verified":
-            async with self._confirming:
-                if self.doubted and await self.look() != self.identity:
-                    raise self.changed()
-                self.doubted = False
+        if self.needs_recheck and self.identity.pinned == "verified":
+            async with self._rechecking:
+                if self.needs_recheck and await self.read_identity() != self.identity:
+                    raise self.changed_error()
+                self.needs_recheck = False
 
-    def changed(self) -> BackendError:
+    def changed_error(self) -> BackendError:
         return BackendError(f"{self.endpoint} changed its model or settings during the run. Run again.")
 
     def names_of_model(self) -> list[str]:
         """The names under which the model that was asked for may answer."""
-        name = self.settings.extra_body.get("model") or self.name
+        name = self.name or self.settings.extra_body.get("model")
         return [name, *(alias for model in self.listed if model.id == name for alias in model.aliases)] if name else []
 
     def _check_model(self, answered: str | None) -> None:

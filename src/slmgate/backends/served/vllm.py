@@ -35,7 +35,7 @@ class VllmServer(Server):
     kind: ClassVar[str] = "vllm-server"
     neutral: ClassVar[dict[str, Any]] = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
-    async def look(self) -> Identity:
+    async def read_identity(self) -> Identity:
         listing = await self.client.fetch(self.endpoint, below(self.endpoint.api, "models"), Listing)
         served = {model.id: model for model in listing.data}
         self.name = self.choose_name(list(served))

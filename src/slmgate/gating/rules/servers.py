@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from slmgate.backends.cut_prompts import describe_cuts
 from slmgate.gating.pairs import Pair
 from slmgate.gating.rules.registry import pair_rule, task_reason
+from slmgate.gating.rules.tasks import MOSTLY
 from slmgate.gating.wording import some
-from slmgate.records import Generation
+from slmgate.records import OVERALL, Generation
 from slmgate.results.decision import Reason
 
 _WITHOUT = {
@@ -29,6 +30,19 @@ def _cut_prompts(pair: Pair) -> Iterator[Reason]:
         if name == "baseline":
             message += " The baseline's score may therefore be too low to compare with."
         yield task_reason(pair, "inconclusive" if name == "baseline" else "warn", "cut-prompt", message)
+
+
+@pair_rule("task")
+def _withheld_answers(pair: Pair) -> Iterator[Reason]:
+    """These score 0. If the baseline's server is to blame, a weak candidate would look good beside it."""
+    outcomes, endings = pair.baseline.outcomes, ("content_filter", "malformed_output")
+    withheld = sum(any(g.finish_reason in endings for g in outcome.generations) for outcome in outcomes)
+    if withheld > pair.policy.bounds(OVERALL)[0] * len(outcomes):
+        message = (
+            f"the baseline's server filtered or could not parse {withheld:,} of {len(outcomes):,} answers. "
+            "They score 0, so the baseline's score may be too low to compare with."
+        )
+        yield task_reason(pair, "inconclusive" if withheld > MOSTLY * len(outcomes) else "warn", "withheld", message)
 
 
 @pair_rule("task", "smoke")
