@@ -95,4 +95,5 @@ def test_variants_count_only_in_their_own_slices_and_can_block(project):
     assert "copies" not in notes
     [run] = slmgate.run(brittle, config={"tasks": {"t": task}}).runs
     assert (run.metrics["score"], run.slices[0].n) == (1, 120)
+    assert slmgate.list_runs().runs[-1].score == 1
     assert [(kind.kind, kind.held, kind.n) for kind in run.robustness] == [("case", 0, 120), ("whitespace", 120, 120)]

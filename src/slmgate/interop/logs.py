@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from slmgate.data.examples import slice_names
 from slmgate.errors import DataError
@@ -52,10 +53,13 @@ class LogBuilder:
     def __contains__(self, id: str) -> bool:
         return id in self._outcomes
 
-    def add(self, outcome: Outcome, line: int) -> None:
+    def add(self, outcome: Outcome, line: int, *, any_gold: bool = False) -> None:
+        """`any_gold` accepts a repeat with another gold, where the gold is only there to be shown."""
         first = self._outcomes.setdefault(outcome.example.id, outcome)
         if first is outcome:
             return
+        if any_gold:
+            outcome = replace(outcome, example=replace(outcome.example, expected=first.example.expected))
         if first != outcome:
             raise row_error(self._path, line, f"the id {outcome.example.id!r} is repeated with different content.")
         self._repeated.append(outcome.example.id)

@@ -35,9 +35,8 @@ def read_score_rows(path: Path, rows: Iterable[SourceRow], keys: Keys) -> Log:
     usual = keys == _USUAL
     for row in map(restored, rows):
         try:
-            log.add(
-                _bare(row.values) if usual and row.values.keys() == _BARE_KEYS else _outcome(row.values, keys), row.line
-            )
+            outcome = _bare(row.values) if usual and row.values.keys() == _BARE_KEYS else _outcome(row.values, keys)
+            log.add(outcome, row.line, any_gold="expected" not in row.values)
         except ValueError as error:
             raise row_error(path, row.line, str(error)) from None
         tasks.add(str(row.values.get("task") or UNNAMED_TASK))

@@ -11,10 +11,12 @@ from typing import Any
 from slmgate.errors import UsageError
 from slmgate.store.store import Store
 
+# A variant's id ends in `~KIND-HASH`, and a variant counts in no overall score.
+_VARIANT_ID = "*~[a-z]*-" + "[0-9a-f]" * 6
 _TOTALS = {
     "n": "count(*)",
     "errors": "count(*) - count(json_extract(body, '$.scores'))",
-    "score": "avg(json_extract(body, '$.scores.score'))",
+    "score": f"avg(json_extract(body, '$.scores.score')) FILTER (WHERE example NOT GLOB '{_VARIANT_ID}')",
 }
 _EXAMPLES_OF_RUNS = """
     stored_runs r CROSS JOIN stored_outcomes o ON o.run = r.id
