@@ -39,6 +39,7 @@ from .release.run import run as run
 from .release.run import show as show
 from .runs.options import RunOptions as RunOptions
 from .runs.project import Project as Project
+from .shadowing.verb import shadow as shadow
 from .starter.projects import demo as demo
 from .starter.projects import init as init
 from .training.callback import GateCallback as GateCallback

@@ -63,7 +63,7 @@ def decide(
         heldout_changed=sum(hidden for _, hidden in changed),
         stopped=evidence.stopped,
         explanations=explanations + evidence.explanations,
-        differences=differences(pairs),
+        differences=differences(pairs) + evidence.differences,
         calibrations=[one for at, one in enumerate(evidence.calibrations) if one not in evidence.calibrations[:at]],
         open_drop=open_drop,
         proven=proven,

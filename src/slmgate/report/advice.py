@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from slmgate.report import selection, wording
+from slmgate.report.shadow_section import shadow_step
 from slmgate.results.decision import Decision, Row
 
 TERMS = {
@@ -18,7 +19,10 @@ TERMS = {
     "manifest": "The record of every input of a run: weights, runtime, settings, prompt, data and scorers.",
 }
 
-_MORE_EXAMPLES = "Add labelled examples to the slices named above. `slmgate plan` says how many are needed."
+_MORE_EXAMPLES = (
+    "Add labelled examples to the slices named above. `slmgate plan` says how many are needed. "
+    "If you have a log of real inputs, `slmgate shadow` needs far fewer labels."
+)
 _READ_EXAMPLES = "Read the examples that got worse. If a label is wrong, correct it with `slmgate data relabel`."
 _FIX_OR_WAIVE = f"{_READ_EXAMPLES} Otherwise fix the model, or accept the drop with `slmgate waive`."
 _NEXT_STEPS = {
@@ -44,6 +48,8 @@ _BY_LEVEL = {
 
 def next_step(decision: Decision) -> str | None:
     """What to do about the gravest reason. A pass needs nothing."""
+    if decision.shadow and decision.decision == "inconclusive" and (step := shadow_step(decision.shadow)):
+        return step
     gravest = [reason for reason in decision.reasons if reason.level == decision.decision]
     return next((_NEXT_STEPS[r.rule] for r in gravest if r.rule in _NEXT_STEPS), _BY_LEVEL.get(decision.decision))
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from slmgate.report import advice, selection, wording
+from slmgate.report import advice, selection, shadow_section, wording
 from slmgate.results.decision import Decision, Reason, Row
 
 _WHOLE_GATE = "gate"
@@ -33,6 +33,8 @@ def _summary(decision: Decision) -> Element:
     lines = [f"{decision.decision.upper()}: {wording.headline(decision)}"]
     for role, side in wording.sides(decision).items():
         lines.append(f"{role}: {side.model}, weights {wording.weights(side)}, runs {' '.join(side.runs) or 'none'}")
+    if decision.shadow:
+        lines += [f"{label}: {text}" for label, text in shadow_section.shadow_lines(decision.shadow, local=False)]
     if step := advice.next_step(decision):
         lines.append(f"next: {step}")
     return _case(_WHOLE_GATE, "summary", lines, [], {})

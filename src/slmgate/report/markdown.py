@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from slmgate.report import advice, causes, rates, selection, wording
+from slmgate.report import advice, causes, rates, selection, shadow_section, wording
 from slmgate.report.resources import resource_lines
 from slmgate.results.decision import Decision, Row
 
@@ -73,6 +73,9 @@ def _blocks(decision: Decision, limit: int) -> Iterator[str]:
         yield f"**Next:** {step}"
     yield _sides(decision)
     yield from _slices(decision, limit)
+    if decision.shadow:
+        yield f"### {shadow_section.TITLE}"
+        yield _listed(shadow_section.shadow_lines(decision.shadow, local=False))
     if explanations := selection.notable_explanations(decision)[: limit // 4]:
         yield "### What the losses have in common"
         yield _listed((_code(e.task), e.message) for e in explanations)

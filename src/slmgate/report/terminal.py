@@ -3,7 +3,7 @@
 from rich.table import Table
 from rich.text import Text
 
-from slmgate.report import advice, causes, selection, wording
+from slmgate.report import advice, causes, selection, shadow_section, wording
 from slmgate.report.console import STYLES, console, grid, heading, more, plain, table
 from slmgate.report.device_section import show_device
 from slmgate.report.judge_section import show_calibration
@@ -25,6 +25,7 @@ def show_decision(decision: Decision) -> None:
     _show_sides(decision)
     _show_reasons(decision)
     _show_rows(decision)
+    _show_shadow(decision)
     _show_explanations(decision)
     show_device(decision)
     for calibration in decision.calibrations:
@@ -138,6 +139,12 @@ def _bar(row: Row, axis: Axis, width: int) -> Text:
     marks[column(0)] = (zero, "dim")
     marks[column(row.delta)] = (dot, style)
     return Text.assemble(*(marks.get(at, " ") for at in range(width)))
+
+
+def _show_shadow(decision: Decision) -> None:
+    if decision.shadow:
+        heading(shadow_section.TITLE)
+        console.print(grid([plain(a, "dim"), plain(b)] for a, b in shadow_section.shadow_lines(decision.shadow)))
 
 
 def _show_explanations(decision: Decision) -> None:

@@ -8,6 +8,7 @@ from slmgate.records import Manifest, Message, Pinned
 from slmgate.results.base import Check
 from slmgate.results.device import Agreement, ContextCheck, Diagnosis, Divergence, FirstDifference, Resources
 from slmgate.results.judging import Calibration
+from slmgate.results.shadow import Shadow
 from slmgate.results.waiver import Waiver
 
 Level = Literal["block", "inconclusive", "warn", "note"]
@@ -163,6 +164,7 @@ class Decision(Check, frozen=True, kw_only=True):
     resources: Resources | None = None
     context: ContextCheck | None = None
     doctor: Diagnosis | None = None
+    shadow: Shadow | None = None
     open_drop: float | None = None
     proven: bool = False
     pooled: Row | None = None

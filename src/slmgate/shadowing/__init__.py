@@ -1,0 +1,1 @@
+"""A verdict from unlabelled traffic, for which only the disagreements are labelled."""

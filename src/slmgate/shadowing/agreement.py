@@ -1,0 +1,89 @@
+"""Where and how two models differ, which takes no label."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from slmgate.data.examples import spelled
+from slmgate.gating.groups import find_group
+from slmgate.judges.scorer import judged_text
+from slmgate.results.shadow import Differing, Transition
+from slmgate.scorers.json_text import NoJsonError, find_json
+from slmgate.shadowing.grading import Reply
+from slmgate.shadowing.standing import Standing
+
+_TRANSITIONS = 10
+_WIDTH = 60
+
+
+def by_slice(standing: Standing) -> list[Differing]:
+    order, differs = standing.work.traffic.order, standing.visit.differs
+    visited = {name: order[standing.visited(name)] for name in standing.work.traffic.slices}
+    return [Differing(name=name, n=len(rows), differ=int(differs[rows].sum())) for name, rows in visited.items()]
+
+
+def by_field(standing: Standing) -> list[Differing]:
+    """For JSON answers, the fields that differ, the most frequent first."""
+    fields = Counter(field for old, new in _disagreements(standing) for field in _changed_fields(standing, old, new))
+    n = len(standing.tests[0].inputs)
+    return [Differing(name=name, n=n, differ=differ) for name, differ in fields.most_common()]
+
+
+def transitions(standing: Standing) -> list[Transition]:
+    """The most frequent changes of answer, or of a field in a JSON answer."""
+    changes: Counter[tuple[str, ...]] = Counter()
+    for old, new in _disagreements(standing):
+        fields = _changed_fields(standing, old, new)
+        changes.update([tuple(f"{name}: {value}" for value in both) for name, both in fields.items()])
+        if not fields:
+            changes[_short(old), _short(new)] += 1
+    return [
+        Transition(baseline=_clipped(old), candidate=_clipped(new), count=count)
+        for (old, new), count in changes.most_common(_TRANSITIONS)
+    ]
+
+
+def untagged_group(standing: Standing) -> str | None:
+    """The inputs in which the disagreements gather, if no slice names them."""
+    numbers = sorted(set(standing.tests[0].inputs.tolist()))
+    group = find_group([standing.work.task.examples[n] for n in numbers], standing.visit.differs[numbers].tolist())
+    return group and (
+        f"{group.lost:,} of the {group.total_lost:,} disagreements{f' in {group.within}' * bool(group.within)} have "
+        f"{group.description}, as do {group.size:,} of the {group.total:,} inputs."
+    )
+
+
+def _disagreements(standing: Standing) -> Iterator[tuple[Reply, Reply]]:
+    inputs, visit = standing.tests[0].inputs, standing.visit
+    return (visit.replies[number] for number in inputs[visit.differs[inputs]].tolist())
+
+
+def _changed_fields(standing: Standing, old: Reply, new: Reply) -> dict[str, tuple[str, str]]:
+    if standing.work.grader.gold_free and old.answer and new.answer:
+        with suppress(NoJsonError):
+            before, after = (dict(_leaves(find_json(answer.text).value)) for answer in (old.answer, new.answer))
+            both = {path: (before.get(path, "(absent)"), after.get(path, "(absent)")) for path in before | after}
+            return {path: values for path, values in both.items() if path and values[0] != values[1]}
+    return {}
+
+
+def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _leaves(inner, f"{path}.{key}" if path else key)
+    else:
+        yield path, spelled(value)
+
+
+def _short(reply: Reply) -> str:
+    """What the scorer took from the answer if that is one word or number, so that its wordings count together."""
+    if reply.answer is None or reply.form is None:
+        return "(no answer)"
+    text, form = judged_text(reply.answer), str(reply.form)
+    return form if not isinstance(reply.form, tuple | bool) and len(form.split()) == 1 else text
+
+
+def _clipped(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= _WIDTH else text[: _WIDTH - 1] + "…"

@@ -1,0 +1,204 @@
+"""Where a shadow stands: each row's verdict so far, and what the undecided ones need next."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from math import ceil
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from slmgate.gating.pairs import Pair
+from slmgate.gating.rows import verdict
+from slmgate.records import OVERALL, SCORE, Outcome, Run
+from slmgate.results.decision import Row
+from slmgate.results.shadow import Floor, State
+from slmgate.shadowing.proof import Proof, block_alpha, judge_weights, span_of
+from slmgate.shadowing.visit import Visit
+from slmgate.shadowing.work import Work
+from slmgate.stats.paired import Indices
+from slmgate.stats.sequential import PASS_ALPHA, Bet
+from slmgate.stats.significance import Floats
+
+Verdict = Literal["pass", "block"] | None
+
+
+class Test(NamedTuple):
+    """One metric in one slice. `inputs` holds the input of each row that was visited, of the slice's `size` rows."""
+
+    metric: str
+    slice: str
+    inputs: Indices
+    size: int
+    proof: Proof
+    verdict: Verdict
+
+    @property
+    def complete(self) -> bool:
+        return len(self.inputs) == self.size
+
+
+def _floors(work: Work) -> dict[str, float]:
+    """The floors that a gate would put on the metrics that need no label."""
+    outcome = Outcome(work.task.examples[0], scores=dict.fromkeys(work.grader.gold_free, 1.0))
+    run = Run(id="", model="", task=work.task.name, outcomes=[outcome])
+    return {name: floor for name, floor in Pair(run, run, work.policy).floors.items() if name != SCORE}
+
+
+class Standing:
+    """Every critical row is tested by itself. A pass needs all of them, so its error rate needs no correction.
+
+    `audit` is the chance that a person checks a row that the judge labelled, or None without a judge.
+    """
+
+    def __init__(self, visit: Visit, audit: float | None) -> None:
+        self.visit, self.work, self._audit = visit, visit.work, audit
+        policy, traffic = self.work.policy, self.work.traffic
+        critical = [(m, name) for m in self.work.grader.metrics for name in traffic.slices if policy.is_critical(name)]
+        self._floors = _floors(self.work)
+        self._other_alpha = block_alpha(policy.max_false_block, max(len(critical) - 1 + len(self._floors), 1))
+        self.tests = [self.test(metric, name) for metric, name in critical]
+
+    @cached_property
+    def _weights(self) -> Floats:
+        traffic = self.work.traffic
+        if self._audit is None:
+            return np.ones(len(traffic.order))
+        weights = judge_weights(traffic.order, traffic.audit_draws < self._audit, self._audit)
+        return np.where(np.isnan(self.visit.predicted[traffic.order]), 1.0, weights)
+
+    def visited(self, slice: str) -> Indices:
+        """The places of a slice's rows, up to the first that the models have not been asked."""
+        places = self.work.traffic.slices[slice]
+        asked = self.visit.asked[self.work.traffic.order[places]]
+        return places if asked.all() else places[: asked.argmin()]
+
+    def test(self, metric: str, slice: str) -> Test:
+        visit, policy, places = self.visit, self.work.policy, self.visited(slice)
+        inputs, size = self.work.traffic.order[places], len(self.work.traffic.slices[slice])
+        gains = visit.ranges[inputs, self.work.grader.metrics.index(metric)].T
+        is_open, span = visit.open[inputs] & (gains[0] < gains[1]), 1.0
+        judged = ~np.isnan(visit.predicted[inputs])
+        if metric == SCORE and self._audit is not None:
+            weights, predicted = self._weights[places], np.nan_to_num(visit.predicted[inputs])
+            gains = predicted + weights * (gains - predicted)
+            is_open, span = is_open & (weights > 0), span_of(self._audit)
+        max_drop, least = policy.bounds(slice)
+        alpha = block_alpha(policy.max_false_block) if (metric, slice) == (SCORE, OVERALL) else self._other_alpha
+        proof = Proof(gains[0], gains[1], is_open, max_drop, alpha, span)
+        found = proof.verdict(complete=len(inputs) == size)
+        by_judge_alone = metric == SCORE and judged.any() and visit.open[inputs[judged]].all()
+        if found == "pass" and (len(np.unique(inputs)) < least or by_judge_alone):
+            found = None
+        return Test(metric, slice, inputs, size, proof, found)
+
+    @cached_property
+    def floors(self) -> list[tuple[Floor, Verdict]]:
+        """A floor is settled once the rate is shown to be on one side of it, or by the plain rate in the whole log."""
+        overall, found = self.tests[0], []
+        for metric, floor in self._floors.items() if len(overall.inputs) else ():
+            replies = (self.visit.replies[number] for number in overall.inputs.tolist())
+            old, new, failed = np.array(
+                [(a.validity[metric], b.validity[metric], b.generation.failed) for a, b in replies]
+            ).T
+            best = np.maximum(new, failed)
+            ruled: Verdict = None
+            if Bet(-best).p(-floor) <= self._other_alpha or (overall.complete and best.mean() < floor):
+                ruled = "block"
+            elif new.mean() >= floor and (overall.complete or Bet(new, 0.0).p(floor) <= PASS_ALPHA):
+                ruled = "pass"
+            rates = Floor(
+                metric=metric, floor=floor, n=len(new), baseline=old.mean().item(), candidate=new.mean().item()
+            )
+            found.append((rates, ruled))
+        return found
+
+    @cached_property
+    def undecided(self) -> list[Test]:
+        return [test for test in self.tests if test.verdict is None]
+
+    @cached_property
+    def state(self) -> State:
+        verdicts = [*(test.verdict for test in self.tests), *(ruled for _, ruled in self.floors)]
+        if "block" in verdicts:
+            return "block"
+        if all(verdicts):
+            return "pass"
+        return "labels" if self.waiting else "outputs" if self.unasked(1) else "traffic"
+
+    @cached_property
+    def waiting(self) -> list[int]:
+        """The inputs whose labels the undecided rows wait for, each row's earliest first."""
+        if any(test.verdict == "block" for test in self.tests) or any(ruled == "block" for _, ruled in self.floors):
+            return []
+        queues = [test.inputs[test.proof.open].tolist() for test in self.undecided]
+        ranked = sorted((rank, row, number) for row, queue in enumerate(queues) for rank, number in enumerate(queue))
+        return list(dict.fromkeys(number for *_, number in ranked))
+
+    def unasked(self, most: int) -> list[int]:
+        """The next inputs that the undecided rows need both models to answer."""
+        traffic = self.work.traffic
+        slices = {test.slice for test in self.undecided} | {OVERALL for _, ruled in self.floors if ruled is None}
+        places = np.unique(np.concatenate([np.empty(0, np.intp), *(traffic.slices[name] for name in slices)]))
+        inputs = traffic.order[places]
+        inputs = inputs[~self.visit.asked[inputs]]
+        return [int(number) for number in inputs[np.sort(np.unique(inputs, return_index=True)[1])[:most]]]
+
+    def row(self, test: Test) -> Row:
+        """A row without either model's own score, which labels of disagreements do not tell."""
+        policy, proof = self.work.policy, test.proof
+        max_drop, least = policy.bounds(test.slice)
+        lo, hi = proof.interval()
+        known = self.visit.ranges[test.inputs, self.work.grader.metrics.index(test.metric)]
+        is_known, delta = known[:, 0] == known[:, 1], proof.delta if proof.settled or not proof.open.any() else None
+        n = max(len(test.inputs), least) if test.verdict == "block" else len(np.unique(test.inputs))
+        judged = verdict(n, -(delta or 0), lo, hi, max_drop, least)
+        sign = -1 if test.metric in self.work.grader.reversed else 1
+        lo, hi = sorted([sign * lo, sign * hi])
+        return Row(
+            task=self.work.task.name,
+            metric=test.metric,
+            slice=test.slice,
+            n=len(test.inputs),
+            baseline=None,
+            candidate=None,
+            delta=None if delta is None else sign * delta + 0.0,
+            lo=lo,
+            hi=hi,
+            p=proof.p_drop,
+            worse=int(np.sum(is_known & (known[:, 0] < 0))),
+            better=int(np.sum(is_known & (known[:, 0] > 0))),
+            verdict="regressed" if test.verdict == "block" else judged,
+            critical=policy.is_critical(test.slice),
+            marginal=False,
+            max_drop=max_drop,
+            missing=int(np.sum(~is_known)),
+            lower_is_better=sign < 0,
+        )
+
+    def needs(self) -> Iterator[tuple[Test, int | None, int | None]]:
+        """For each undecided row, about how many more labels and how many more rows of traffic it takes."""
+        traffic = self.work.traffic
+        for test in self.undecided:
+            proof, least = test.proof, self.work.policy.bounds(test.slice)[1]
+            if (more := proof.rows_needed()) is None:
+                yield test, None, None
+                continue
+            distinct = len(np.unique(test.inputs))
+            end = max(proof.settled + more, ceil(len(test.inputs) * least / max(distinct, 1)))
+            differing = len(np.unique(test.inputs[self.visit.differs[test.inputs]]))
+            rate = differing / max(len(test.inputs), 1) * (self._audit or 1)
+            labels = len(np.unique(test.inputs[:end][proof.open[:end]])) + ceil(rate * max(end - len(test.inputs), 0))
+            short = max(end - test.size, int(test.complete and not proof.open.any()))
+            yield test, labels, ceil(short * traffic.size / max(test.size, 1))
+
+    @cached_property
+    def labels_left(self) -> int | None:
+        """Rows share their labels, so this is the larger of the overall rows' need and the sum of the slices'."""
+        if self.state in ("pass", "block"):
+            return 0
+        by_slice: dict[str, int] = {}
+        for test, labels, _ in self.needs():
+            if labels is None:
+                return None
+            by_slice[test.slice] = max(by_slice.get(test.slice, 0), labels)
+        return max(by_slice.pop(OVERALL, 0), sum(by_slice.values()), int(bool(self.waiting)))

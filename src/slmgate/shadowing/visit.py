@@ -1,0 +1,97 @@
+"""What both models have answered so far, and what the labels say of it."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from slmgate.records import Generation, Request
+from slmgate.runs.memory import Residence
+from slmgate.runs.model import Model, generation_keys
+from slmgate.runs.prompts import build_requests
+from slmgate.shadowing.grading import Gain, Reply, differ
+from slmgate.shadowing.labels import Label
+from slmgate.shadowing.work import Work
+
+
+class Visit:
+    """Each array has one entry for each distinct input of the traffic.
+
+    Attributes:
+        replies: The baseline's and the candidate's reply, for the inputs that both were asked.
+        asked: Whether both were asked.
+        differs: Whether their answers differ.
+        open: Whether they differ and a person has neither settled nor skipped that.
+        ranges: For each metric, the least and the most that the candidate gains.
+        predicted: The gain in score by the judge's label, or NaN without one.
+    """
+
+    def __init__(self, work: Work, judge: Model | None = None, judge_key: str | None = None) -> None:
+        self.work = work
+        self.residence = Residence([work.baseline, work.candidate, *filter(None, [judge])])
+        self.replies: dict[int, tuple[Reply, Reply]] = {}
+        self.gains: dict[int, Gain] = {}
+        size = len(work.task.examples)
+        self.asked, self.differs, self.open = (np.zeros(size, bool) for _ in range(3))
+        self.ranges = np.zeros((size, len(work.grader.metrics), 2))
+        self.predicted = np.full(size, np.nan)
+        self._judge_key = judge_key
+        self._labels: dict[str, list[Label]] = {}
+
+    def ask(self, numbers: Iterable[int], *, stored_only: bool = False) -> list[int]:
+        """Gets both replies to these inputs, and returns the inputs that were new.
+
+        With `stored_only`, no model is run, and an input that one of them has not answered yet is left out.
+        """
+        work = self.work
+        new = [number for number in dict.fromkeys(map(int, numbers)) if number not in self.replies]
+        for model in work.promptings if stored_only else ():
+            if not model.traits.replays:
+                requests = self._requests(model, new)
+                lacking = model.unanswered(requests)
+                keys = generation_keys(model.identity, requests)
+                new = [number for number, key in zip(new, keys, strict=True) if key not in lacking]
+        outputs = {model: self._generate(model, new) for model in self.residence.in_turn(work.promptings) if new}
+        for place, number in enumerate(new):
+            example = work.task.examples[number]
+            old, candidate = (work.grader.read(example, outputs[m][place]) for m in (work.baseline, work.candidate))
+            self.replies[number] = old, candidate
+            self.asked[number] = True
+            self.differs[number] = differ(old, candidate) and not self.failed(number)
+            self._grade(number)
+        return new
+
+    def failed(self, number: int) -> bool:
+        return any(reply.generation.failed for reply in self.replies[number])
+
+    def use(self, labels: dict[str, list[Label]]) -> None:
+        """Grades afresh every input whose labels have changed."""
+        before, self._labels = self._labels, labels
+        for key in before.keys() | labels.keys():
+            number = self.work.traffic.by_key.get(key, -1)
+            if number in self.replies and before.get(key) != labels.get(key):
+                self._grade(number)
+
+    def _requests(self, model: Model, numbers: Sequence[int]) -> list[Request]:
+        task, once = self.work.task, replace(self.work.promptings[model], repeats=1)
+        return build_requests(once, task, [task.examples[number] for number in numbers])
+
+    def _generate(self, model: Model, numbers: Sequence[int]) -> list[Generation]:
+        task, requests = self.work.task, self._requests(model, numbers)
+        if model.unanswered(requests):
+            self.residence.use(model)
+        generations = model.generate(requests, quiet=True)
+        foreign = model.other_questions(task, [task.examples[number] for number in numbers])
+        return [
+            Generation.failure(foreign[request.example]) if request.example in foreign else generation
+            for request, generation in zip(requests, generations, strict=True)
+        ]
+
+    def _grade(self, number: int) -> None:
+        work, (old, new) = self.work, self.replies[number]
+        example, labels = work.task.examples[number], self._labels.get(work.traffic.keys[number], [])
+        gain = self.gains[number] = work.grader.gain(example, old, new, [one for one in labels if not one.model])
+        self.ranges[number], self.open[number] = gain.ranges, gain.open
+        if self._judge_key and self.differs[number]:
+            judged = work.grader.gain(example, old, new, [one for one in labels if one.model == self._judge_key])
+            self.predicted[number] = judged.ranges[0][0] if judged.labelled else np.nan
