@@ -19,7 +19,7 @@ from slmgate.data.tickets import make_tickets
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
-CANARY_ITEMS, BLOCK_TICKETS = 50, 1200
+CANARY_ITEMS, BLOCK_TICKETS = 40, 1200
 
 
 def checkpoint(folder, options, name, work, model=SMALL_MODEL, *, with_harness=True, sampled=True):
@@ -102,7 +102,7 @@ ROWS = {
     "mmlu": lambda *at: checkpoint(*at, "5-shot MMLU", workloads.mmlu()),
     "mmlu-gguf": lambda *at: quantized(*at, "5-shot MMLU", workloads.mmlu()),
     "granite": lambda *at: checkpoint(
-        *at, "Granite, 3-shot tickets", workloads.tickets(64), GRANITE, with_harness=False
+        *at, "Granite, 3-shot tickets", workloads.tickets(48), GRANITE, with_harness=False
     ),
     "unshared": lambda *at: checkpoint(
         *at, "nothing shared", workloads.unshared(32, 64), with_harness=False, sampled=False

@@ -30,13 +30,13 @@ class Workload(NamedTuple):
 
 
 def passages():
-    """Eight questions on each of eight passages, each of which is six GSM8K problems with their solutions."""
-    problems = [f"{row['question']}\n{row['answer']}" for row in _gsm8k()[:48]]
+    """Eight questions on each of eight passages, each of which is six GSM8K problems."""
+    problems = [row["question"] for row in _gsm8k()[:48]]
     texts = ["\n\n".join(problems[start : start + 6]) for start in range(0, 48, 6)]
     return Workload([_turns(f"{text}\n\n{question}") for text in texts for question in _QUESTIONS], 8)
 
 
-def mmlu(each=12):
+def mmlu(each=10):
     """The first questions of six subjects, each after its subject's five solved ones."""
     chats = []
     for shots in sorted((DATA / "mmlu/dev").glob("*_dev.csv")):

@@ -23,6 +23,7 @@ REQUESTS = [
 ]
 PATHS = {
     **dict.fromkeys([*MODEL_TYPES, "phi3:longrope", "gemma3", "gemma4", "mistral3"], "in packed"),
+    **dict.fromkeys(["gemma4_text:experts", "granitemoehybrid:experts"], "in packed"),
     **dict.fromkeys(["gemma2", "gpt2", "granitemoehybrid:mamba", "lfm2", "qwen3_5"], "in padded batches with copied"),
     "mamba": "in padded batches",
     "llama:dynamic": "through its own",

@@ -28,9 +28,14 @@ OWN = {
     | {"num_hidden_layers": 4, "layer_types": _WINDOWS["layer_types"] * 2}
     | {"global_head_dim": 16, "num_kv_shared_layers": 2, "vocab_size_per_layer_input": 264}
     | {"hidden_size_per_layer_input": 8, "initializer_range": 0.2},
+    "gemma4_text:experts": _WINDOWS
+    | {"global_head_dim": 16, "hidden_size_per_layer_input": 0, "initializer_range": 0.2, "attention_k_eq_v": True}
+    | {"num_global_key_value_heads": 1, "enable_moe_block": True}
+    | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
     "gpt_oss": _WINDOWS | _EXPERTS,
     "granite": {"attention_multiplier": 0.2, "residual_multiplier": 0.5},
     "granitemoehybrid": _GRANITE_4 | {"layer_types": ["attention"] * 2},
+    "granitemoehybrid:experts": _GRANITE_4 | _EXPERTS | {"layer_types": ["attention"] * 2},
     "granitemoehybrid:mamba": _GRANITE_4 | {"layer_types": ["mamba", "attention"]},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "llama:dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 400},
