@@ -97,12 +97,11 @@ def test_equal_models_seldom_lose_a_class(task):
 
 
 @pytest.mark.parametrize(("metrics", "ruling"), [([], "warn"), (["span_f1"], "block")])
-def test_lost_spans_are_found_though_as_many_answers_are_perfect(task, metrics, ruling):
+def test_lost_spans_are_found_though_as_many_answers_are_perfect(task, project, metrics, ruling):
     task(spans_lost(), "spans", metrics=metrics)
     scorers = [{"type": "fields", "name": "whole", "main": True}, {"type": "spans", "name": "slots"}]
     config = {"tasks": {"t": {"data": "set.jsonl", "scorers": scorers, "gate": {"metrics": metrics}}}}
-    with open("slmgate.yaml", "w") as file:  # noqa: PTH123
-        yaml.safe_dump(config, file)
+    (project / "slmgate.yaml").write_text(yaml.safe_dump(config))
     decision = gate()
     f1 = row_of(decision, metric="span_f1")
     assert (row_of(decision).delta, f1.baseline, f1.candidate) == pytest.approx((0, 0.914, 0.719), abs=0.001)
@@ -226,3 +225,10 @@ def test_span_f1_equals_seqevals(task):
         [report["micro avg"][name] for name in ("precision", "recall", "f1-score")]
     )
     assert metrics["span_f1.LOC"] == pytest.approx(report["LOC"]["f1-score"])
+
+
+def test_the_explanation_names_a_class_whose_answers_scatter(task):
+    task([("lost", "lost", f"c{n % 5}") for n in range(20)] + [(f"c{n % 5}",) * 3 for n in range(100)], "label")
+    decision = gate()
+    assert decision.explanations[0].message == "20 of 20 losses had the gold lost, and now say c0, c1, c2 or 2 more."
+    assert row_of(decision, metric="recall.lost").n == 20

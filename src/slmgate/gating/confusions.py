@@ -10,7 +10,7 @@ from slmgate.scorers.text import as_text
 _FEWEST = 3
 _LEAST_SHARE = 0.1
 _MOST_TOLD = 2
-_MOST_GOLDS = 3
+_MOST_NAMED = 3
 _LONGEST_LABEL = 60
 
 
@@ -21,19 +21,35 @@ def confusions(losses: Sequence[tuple[Outcome, Outcome]]) -> Iterator[str]:
         losses: The baseline's and the candidate's outcome for each example whose score fell.
     """
     golds: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    answers: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for old, new in losses:
         wanted, before = _labels(new.example.expected), _labels(old.extracted)
         for field, given in _labels(new.extracted).items():
             if field in wanted and given not in (wanted[field], before.get(field)):
                 golds[field, given][wanted[field]] += 1
-    for (field, given), replaced in sorted(golds.items(), key=lambda item: -item[1].total())[:_MOST_TOLD]:
-        if replaced.total() >= max(_FEWEST, _LEAST_SHARE * len(losses)):
-            named = [gold for gold, _ in replaced.most_common(_MOST_GOLDS)]
-            others = len(replaced) - len(named)
-            *first, last = named + [f"{others:,} more"] * (others > 0)
-            listed = f"{', '.join(first)} or {last}" if first else last
-            said = f"{given} as {field}" if field else given
-            yield f"{replaced.total():,} of {len(losses):,} losses now say {said}, and had the gold {listed}."
+                answers[field, wanted[field]][given] += 1
+    common = max(_FEWEST, _LEAST_SHARE * len(losses))
+    by_answer, by_gold = (sorted(table.items(), key=lambda item: -item[1].total()) for table in (golds, answers))
+    # A lost class may scatter over many answers, none of which stands out.
+    if by_gold and by_gold[0][1].total() >= max(common, 1.5 * by_answer[0][1].total()):
+        (field, gold), said = by_gold[0]
+        share = f"{said.total():,} of {len(losses):,} losses"
+        yield f"{share} had the gold {_as(gold, field)}, and now say {_listed(said)}."
+    for (field, given), replaced in by_answer[:_MOST_TOLD]:
+        if replaced.total() >= common:
+            share = f"{replaced.total():,} of {len(losses):,} losses"
+            yield f"{share} now say {_as(given, field)}, and had the gold {_listed(replaced)}."
+
+
+def _as(label: str, field: str) -> str:
+    return f"{label} as {field}" if field else label
+
+
+def _listed(labels: Counter[str]) -> str:
+    named = [label for label, _ in labels.most_common(_MOST_NAMED)]
+    others = len(labels) - len(named)
+    *first, last = named + [f"{others:,} more"] * (others > 0)
+    return f"{', '.join(first)} or {last}" if first else last
 
 
 def gold_tags(example: Example) -> list[str]:

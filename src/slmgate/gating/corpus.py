@@ -98,10 +98,11 @@ class Corpus:
                 if measured.of_class is None:
                     by_class = sum(shares.values()) / len(shares) if shares and formula.averages_classes else 0
                     yield Value(definition.name, measured, len(lacking), max(len(lacking) / len(places), by_class))
-                elif measured.of_class:
+                # A class that no example expects has no recall. One that is never given has a precision of 0.
+                elif measured.of_class and (measured.n or "gold" not in formula.counts):
                     missing = sum(not classes or measured.of_class in classes for classes in lacking)
                     yield Value(
-                        definition.named(measured.of_class), measured, missing, missing / (missing + measured.n)
+                        definition.named(measured.of_class), measured, missing, missing / max(missing + measured.n, 1)
                     )
 
     def _table(self, source: str | None) -> tuple[Counts, dict[int, set[str]]]:

@@ -66,7 +66,9 @@ def _of_sizes(project: Project, sizes: Sequence[int]) -> Pair:
 
 def _of_tasks(project: Project, critical: Sequence[str]) -> list[Pair]:
     check_policy(project, critical)
-    runs = {t: _unchanged(t.name, t.examples, {SCORE, *project.scoring(t).metrics}) for t in project.tasks}
+    # How much a corpus metric varies depends on the answers, so it cannot be planned for.
+    means = {task: project.scoring(task).metrics - project.scoring(task).corpus_metrics for task in project.tasks}
+    runs = {task: _unchanged(task.name, task.examples, {SCORE, *means[task]}) for task in project.tasks}
     return [
         Pair(run, run, policy_of(project, task, critical), cluster=task.spec.cluster)
         for task, run in runs.items()

@@ -99,9 +99,10 @@ def decisive(text: str, stated: Iterable[tuple[Statement, T]], together: Callabl
         stated: Its statements in order, each with what was read from it.
         together: Makes one reading of two that the text offers side by side.
     """
-    chosen, final, previous = None, False, None
+    chosen, final = None, False
+    previous: Statement | None = None
     for statement, reading in stated:
-        corrected = previous and CORRECTION.search(text, previous.end, statement.start)
+        corrected = bool(previous and CORRECTION.search(text, previous.end, statement.start))
         if chosen is not None and previous and not corrected and _side_by_side(text, previous, statement):
             chosen, final = together(chosen, reading), final or statement.final
         elif statement.final or not final or corrected:

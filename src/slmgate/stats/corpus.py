@@ -12,6 +12,7 @@ from slmgate.stats.intervals import Z
 from slmgate.stats.paired import DECIMALS, Estimate, Indices, student_over_normal
 from slmgate.stats.significance import Floats, normal_tail
 
+_ALL = slice(None)
 _CELLS_AT_ONCE = 2**17
 # The weight of the imagined changes in all classes but the rarest. benchmarks/corpus.py checks that it is enough.
 _OTHER_CLASSES = 0.25
@@ -53,10 +54,10 @@ class Counts(NamedTuple):
             self.names, classes, self.side[kept], self.example[kept], self.name[kept], of_class, self.value[kept]
         )
 
-    def distinct(self, owners: Indices) -> Indices:
+    def distinct(self, owners: Indices, kept: NDArray[np.bool_] | slice = _ALL) -> Indices:
         """For each class, how many different owners have a count of it. `owners` has one for each entry."""
         width = len(self.classes)
-        return np.bincount(np.unique(owners * width + self.of_class) % max(width, 1), minlength=width)
+        return np.bincount(np.unique((owners * width + self.of_class)[kept]) % max(width, 1), minlength=width)
 
 
 class Measured(NamedTuple):
@@ -118,17 +119,19 @@ def measure(formula: Formula, counts: Counts, clusters: Indices | None = None, *
         worse, better = worse + (pull < 0).sum(axis=0), better + (pull > 0).sum(axis=0)
 
     size = int(units.max()) + 1
-    support = counts.distinct(units) if by_class else np.array([size])
+    used = np.isin(counts.name, [index for index, name in enumerate(counts.names) if name in formula.counts])
+    support = counts.distinct(units, used) if by_class else np.array([size])
     variance = (squares - shifts**2 / size) * (size - 1) / size + 2 / (support + 2) ** 2
     if formula.averages_classes and not by_class:
         imagined = 2 / (counts.distinct(units) + 2) ** 2 / len(counts.classes) ** 2
         variance += imagined.max() + _OTHER_CLASSES * (imagined.sum() - imagined.max())
-    examples = counts.distinct(counts.example) if by_class else [len(np.unique(counts.example))]
+    examples = counts.distinct(counts.example, used) if by_class else [len(np.unique(counts.example))]
     return [
         Measured(
             counts.classes[index] if by_class else None,
             int(examples[index]),
-            *whole[:, index].tolist(),
+            float(whole[0, index]),
+            float(whole[1, index]),
             Z * student_over_normal(max(int(support[index]) - 1, 1)) * sqrt(variance[index]),
             float(shifts[index]) * (size - 1) / size,
             int(worse[index]),

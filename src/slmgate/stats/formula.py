@@ -27,7 +27,7 @@ def _sum(values: Floats) -> Floats:
 
 def _mean(values: Floats, where: Floats) -> Floats:
     counted = where > 1e-9
-    return _divide(_sum(values * counted), _sum(counted * 1.0))
+    return _divide(_sum(values * counted), _sum(counted.astype(np.float64)))
 
 
 _OPERATORS: dict[type[ast.operator], Callable[[Floats, Floats], Any]] = {
