@@ -208,3 +208,29 @@ def test_calls_and_state_may_be_json_text_as_in_a_spreadsheet(serving):
     row = order(0) | {key: json.dumps(order(0)[key]) for key in ("calls", "state", "tools")}
     with serving([row], {"score": "state", "execute": {"file": "shop.py"}}):
         assert outcomes()[0].scores["score"] == 1
+
+
+def test_a_lost_incident_is_played_again_from_its_start(serving):
+    with serving([order(0) | {"slices": ["incident"]}], {"score": "calls"}, new=stops_early) as server:
+        decision = slmgate.gate("new", "old")
+    assert [reason.level for reason in decision.reasons if reason.rule == "incident"] == ["block"]
+    assert [len(results(body)) for body in server.requests] == [0, 1, 0, 1]
+
+
+def test_each_repeat_is_an_episode_of_its_own(serving):
+    seeds = []
+
+    def good_the_first_time(body):
+        seeds.extend([body["seed"]] * (not results(body)))
+        return (good if len(seeds) == 1 else stops_early)(body)
+
+    sampled = {"repeats": 2, "decoding": {"temperature": 1}}
+    with serving([order(0)], {"score": "calls"}, new=good_the_first_time, **sampled):
+        (outcome,) = outcomes()
+    assert (outcome.scores["score"], len(outcome.generations), len(set(seeds))) == (0.5, 5, 2)
+
+
+def test_a_file_of_outputs_cannot_play_an_episode(serving, jsonl):
+    jsonl("outputs.jsonl", [{"id": "e0", "output": "cancelled A-0"}])
+    with serving([order(0)], {}), pytest.raises(UsageError, match="cannot play the episodes"):
+        slmgate.run("outputs.jsonl")

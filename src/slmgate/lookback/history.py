@@ -18,10 +18,11 @@ from slmgate.progress import log, track
 from slmgate.records import OVERALL, SCORE, Dataset, Outcome, Run
 from slmgate.release.preflight import policy_of, whole_task
 from slmgate.results.history import Fall, History, Point
+from slmgate.runs.episodes import scoring_for
 from slmgate.runs.project import Project
 from slmgate.runs.scoring import Scoring
 from slmgate.runs.tasks import Task, prepare_tasks, task_policy
-from slmgate.settings import Place, suggest
+from slmgate.settings import suggest
 
 
 def history(
@@ -127,7 +128,7 @@ class _TaskRuns:
             today = prepare_tasks(self.project.config, {"task": self.name, "split": "all", "scorer": self.scorer})[0]
             yield from (self._scored(_relabelled(run, today), self.project.scoring(today)) for run in stored)
         elif self.scorer and "lm-eval" not in self.kinds and not self.rescore:
-            yield from (self._scored(run, Scoring(self._task_of(run), self.project.model)) for run in stored)
+            yield from (self._scored(run, scoring_for(self._task_of(run), self.project.model)) for run in stored)
         else:
             log.info("%s is left out: the config has no such task to score it by.", self.name)
 
@@ -135,7 +136,8 @@ class _TaskRuns:
         examples = [outcome.example for outcome in run.outcomes]
         spec = replace(self.spec, scorers=(str(self.scorer),))
         dataset = Dataset(run.dataset, None, "", examples)
-        return Task(self.name, spec, Place(), dataset, examples, "all", None, None, self.project.config.gate)
+        place = self.project.config.place / "tasks" / self.name
+        return Task(self.name, spec, place, dataset, examples, "all", None, None, self.project.config.gate)
 
     def _scored(self, run: Run, scoring: Scoring) -> Run:
         """The run with new scores, and with a manifest that names the scorers that gave them."""

@@ -19,6 +19,8 @@ from slmgate.release.preflight import policy_of
 from slmgate.results.decision import Reason
 from slmgate.runs.model import Model
 from slmgate.runs.project import Project
+from slmgate.runs.rounds import play
+from slmgate.runs.running import dialogues
 from slmgate.runs.tasks import Task
 
 
@@ -104,5 +106,7 @@ class Trial:
 
     def _ask_again(self, task: Task, example: Example) -> Outcome:
         model = self.use(self.candidate)
-        answers = [model.ask([request])[0] for request in model.requests(task, [example])]
-        return self.project.scoring(task).outcomes([example], [answers])[0]
+        scoring = self.project.scoring(task)
+        asked = dialogues(model, model.prompting(task), task, scoring, [example])
+        answers = play(asked, lambda requests: [model.ask([request])[0] for request in requests])
+        return scoring.outcomes([example], answers)[0]
