@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from slmgate.report import selection, wording
+from slmgate.report import causes, selection, wording
 from slmgate.report.html import render_page
 from slmgate.results.decision import Decision, Row
 
@@ -18,8 +18,8 @@ def notebook_html(result: object, records: list[dict[str, Any]]) -> str:
             "notebook.html",
             ruling=result.decision,
             title=wording.headline(result),
-            reasons=selection.notable_reasons(result, _MOST_REASONS),
-            rows=[_row_cells(row) for row in selection.notable_rows(result, _MOST_ROWS)],
+            reasons=causes.notable(causes.by_cause(result.reasons, result.rows), _MOST_REASONS),
+            rows=[_row_cells(row) for row in selection.telling_rows(result, _MOST_ROWS)],
             total=len(records),
         )
     rows = [_cells(record) for record in records[:_MOST_ROWS]]
