@@ -8,6 +8,17 @@ from typing import Literal, NamedTuple
 from slmgate.records import Example, Score
 from slmgate.scorers.base import Answer, Scorer, ScorerSettings, expected_of
 from slmgate.scorers.comparators import Tolerance
+from slmgate.scorers.hedges import (
+    EITHER,
+    HEDGE_REACH,
+    NOT,
+    OPERATOR,
+    is_denied,
+    is_list,
+    next_in_list,
+    numeral_at,
+    other_guess,
+)
 from slmgate.scorers.json_text import closing
 from slmgate.scorers.languages import column
 from slmgate.scorers.numerals import (
@@ -28,7 +39,6 @@ from slmgate.scorers.statements import REACH, Statement, decisive, statements
 from slmgate.scorers.text import input_text, shown, turns
 
 _WORDS_OF_A_UNIT = 3
-_HEDGE_REACH = 40
 
 _UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
@@ -42,26 +52,8 @@ _LEAD_IN = re.compile(
     rf"|{column('about')}|\b(?:therefore|thus|just|then|actually|usd|eur),?)*+",
     re.I,
 )
-_OPERATOR = re.compile(r"[ %)]*+(?:[a-w][a-z]++ )?(?:(?:[-+*/×x÷·^]|\\times|\\cdot|\\div) ?[$(]*\d|=)")
 _IRRATIONAL_BEFORE = re.compile(r"(?:sqrt|√|\blog|\bln|\bsin|\bcos|\btan)[ {(]?$|(?:π|pi|\})\}?[/{]$")
 _IRRATIONAL_AFTER = re.compile(r" ?(?:\\?sqrt|√|π|\\?pi\b|/ ?(?:\\?sqrt|√|π|\\?pi\b))")
-_HEDGE = re.compile(
-    rf"[ %*$]*+(?:[^\W\d]{{1,12}}?)??[.,，、]? ?\(?(?:{column('either')}|(?<= )to"
-    r"|(?i:but |though )?[Ii]t (?:could|might|may) also be)"
-    rf"(?: (?:maybe|possibly|perhaps|it (?:is|could be|might be)))? ?\**{CURRENCY}?"
-)
-_EITHER = re.compile(column("either"))
-_NEXT_IN_LIST = re.compile(rf"[%*$]*+(?:(?:[,;] |[，、；]|,? ?{column('both')}| [/|] )\s?| )\**{CURRENCY}?")
-_ENDS_AN_ITEM = re.compile(rf"[%*$]*+(?:[^\w ]|$| [\d/|]| ?{column('both')}| ?{column('either')})")
-_ONLY_NUMBERS = re.compile(rf"(?:[\d\s.,;，、；。$%*\[\]-]|{column('both')})*+")
-_DENIAL = re.compile(
-    rf"(?:{column('is_not')}|n['’]t (?:be|equal)|≠|!=|\\neq?|answer is (?:more|less|greater|fewer|other) than"
-    rf"|(?:(?:not|n['’]t) (?:think|believe|say|sure|true)|doubt)(?: that| if| whether)?"
-    r" (?:the answer is|it is|it['’]s))"
-    rf"[ *:]*+(?:\\boxed\{{)?{CURRENCY}?$"
-)
-_REJECTION = re.compile(rf"[%*$}}]*+ ?{column('is_wrong')}")
-_NOT = re.compile(rf"[ *]*+{column('is_not')}[ *]*+{CURRENCY}?")
 _BETWEEN = re.compile(rf"between \S*\d\S* and {CURRENCY}?$")
 _CLAUSE_END = re.compile(r"[.!?;](?:\s|$)|[\n。，、；।،]|,? \(|, |\s(?:because|since|which|as)\s")
 _SENTENCE_END = re.compile(r"[.!] |[。।]|,? (?:because|since)\b| \(")
@@ -149,13 +141,13 @@ def _stated(text: str, point: str) -> Iterator[tuple[Statement, _Reading]]:
     claimed = None
     for statement in statements(text):
         said = text[statement.end : statement.end + REACH]
-        if (denial := _NOT.match(said)) and (denied := _numeral_at(said, denial.end())):
+        if (denial := NOT.match(said)) and (denied := numeral_at(said, denial.end())):
             if read(denied, point).value == claimed:  # The answer takes back what it has stated.
                 yield statement._replace(final=True), _unclear(said[: denied.end()])
             continue
         if statement.marker == "boxed":
             found = _boxed(said[: closing(said, 0)], point)
-            if _is_denied(text, statement.start, statement.end + closing(said, 0)):
+            if is_denied(text, statement.start, statement.end + closing(said, 0)):
                 continue
         else:
             found = _leading(said, point, statement) or _in_words(said)
@@ -177,9 +169,9 @@ def _boxed(content: str, point: str) -> _Reading | None:
 def _leading(said: str, point: str, statement: Statement) -> _Reading | None:
     """The number that a statement begins with, or the result of the sum that it begins with."""
     start = _LEAD_IN.match(said).end()  # type: ignore[union-attr]
-    if (match := _numeral_at(said, start)) is None:
+    if (match := numeral_at(said, start)) is None:
         return None
-    if (other := _next_in_list(said, match)) and read(other, point).value != read(match, point).value:
+    if (other := next_in_list(said, match)) and read(other, point).value != read(match, point).value:
         return _unclear(said[start : other.end()])
     if match.end() == len(said):
         return _whole(said, match, point)
@@ -188,7 +180,7 @@ def _leading(said: str, point: str, statement: Statement) -> _Reading | None:
         return None
     clause = said[: end.start() if (end := _CLAUSE_END.search(said, match.end())) else None]
     may_open_the_working = on_next_line or statement.marker == "label"
-    if _OPERATOR.match(clause, match.end()):
+    if OPERATOR.match(clause, match.end()):
         goes_on = any(numerals(said, len(clause)))
         return None if may_open_the_working and goes_on else _result(clause, match, point)
     if may_open_the_working and len(clause[match.end() :].split()) > _WORDS_OF_A_UNIT:
@@ -199,7 +191,7 @@ def _leading(said: str, point: str, statement: Statement) -> _Reading | None:
 def _result(clause: str, first: re.Match[str], point: str) -> _Reading:
     """The side of an equation that is one number."""
     for match in reversed(list(numerals(clause, first.end()))):
-        if _EQUALS.search(clause, 0, match.start()) and not _OPERATOR.match(clause, match.end()):
+        if _EQUALS.search(clause, 0, match.start()) and not OPERATOR.match(clause, match.end()):
             return _whole(clause, match, point)
     return _whole(clause, first, point) if clause[first.end() :].lstrip().startswith("=") else _unclear(clause)
 
@@ -218,45 +210,21 @@ def _in_sentence(said: str, point: str) -> _Reading | None:
 def _last(text: str, point: str) -> _Reading | None:
     if not (match := last_numeral(text)):
         return None
-    if _is_list(text, point):
+    if is_list(text, point):
         return _unclear(text)
-    near = max(match.start() - _HEDGE_REACH, 0)
-    if _is_denied(text, *match.span()):
+    near = max(match.start() - HEDGE_REACH, 0)
+    if is_denied(text, *match.span()):
         return _instead(text[near : match.end()], match, point)
     earlier_ones = list(numerals(text, near, match.start()))[-2:]
-    if len(earlier_ones) == 2 and all(_next_in_list(text, earlier) for earlier in earlier_ones):
+    if len(earlier_ones) == 2 and all(next_in_list(text, earlier) for earlier in earlier_ones):
         return _unclear(text[earlier_ones[0].start() : match.end()])
     if span := _BETWEEN.search(text, near, match.start()):
         return _unclear(span[0] + match[0])
-    if earlier_ones and _EITHER.search(text, near, match.start()):
+    if earlier_ones and EITHER.search(text, near, match.start()):
         for earlier in earlier_ones:
-            if (other := _other_guess(text, earlier, point)) and other.start() == match.start():
+            if (other := other_guess(text, earlier, point)) and other.start() == match.start():
                 return _unclear(text[earlier.start() : match.end()])
     return _whole(text, match, point)
-
-
-def _is_list(text: str, point: str) -> bool:
-    """Whether the text holds nothing but numbers, which differ. `30-6` is a sum and no list."""
-    if not _ONLY_NUMBERS.fullmatch(text) or re.search(r"\d ?[-*] ?\d", text):
-        return False
-    return len({read(match, point).value for match in numerals(text)}) > 1
-
-
-def _numeral_at(text: str, start: int) -> re.Match[str] | None:
-    match = next(numerals(text, start, start + REACH), None)
-    return match if match and match.start() == start else None
-
-
-def _next_in_list(text: str, match: re.Match[str]) -> re.Match[str] | None:
-    """The 19 of "18, 19, 20", but not the 9 of "18, 9 from each box" or of "18, 9 * 2"."""
-    other = (joint := _NEXT_IN_LIST.match(text, match.end())) and _numeral_at(text, joint.end())
-    return (
-        other if other and _ENDS_AN_ITEM.match(text, other.end()) and not _OPERATOR.match(text, other.end()) else None
-    )
-
-
-def _is_denied(text: str, start: int, end: int) -> bool:
-    return bool(_DENIAL.search(text, max(start - _HEDGE_REACH, 0), start) or _REJECTION.match(text, end))
 
 
 def _instead(words: str, denied: re.Match[str], point: str) -> _Reading:
@@ -273,26 +241,11 @@ def _whole(text: str, match: re.Match[str], point: str) -> _Reading:
     start, end = match.span()
     if _IRRATIONAL_BEFORE.search(text, max(start - 6, 0), start) or _IRRATIONAL_AFTER.match(text, end):
         return _unclear(text[max(start - 6, 0) : end + 8])
-    if _is_denied(text, start, end):
+    if is_denied(text, start, end):
         return _unclear(text[max(start - 12, 0) : end + 12])
-    if other := _other_guess(text, match, point):
+    if other := other_guess(text, match, point):
         return _unclear(text[start : other.end()])
     return _Reading(read(match, point), match[0])
-
-
-def _other_guess(text: str, match: re.Match[str], point: str) -> re.Match[str] | None:
-    if not (hedge := _HEDGE.match(text, match.end(), match.end() + _HEDGE_REACH)):
-        return None
-    if (other := _numeral_at(text, hedge.end())) and _same_unit(text, match, other):
-        return other if read(other, point).value != read(match, point).value else None
-    return None
-
-
-def _same_unit(text: str, first: re.Match[str], second: re.Match[str]) -> bool:
-    """A text like "90 minutes or 1.5 hours" says one thing twice, where "5 or 6 days" guesses."""
-    units = [re.match(r" ?(%|[a-z]*)", text[match.end() : match.end() + 20]) for match in (first, second)]
-    before, after = (unit[1] if unit else "" for unit in units)
-    return before == after or ((before in ("", "to") or bool(_EITHER.match(text, first.end() + 1))) and after != "%")
 
 
 def _in_words(text: str) -> _Reading | None:
