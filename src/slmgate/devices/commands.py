@@ -78,7 +78,10 @@ def sweep(
     quantization: Annotated[
         list[str] | None,
         Option(
-            "--quantization", "-q", metavar="TYPE", help="Q4_0, or Q4_0:output=Q8_0. Can be repeated. [default: seven]"
+            "--quantization",
+            "-q",
+            metavar="TYPE",
+            help="Q4_0, Q4_0:output=Q8_0 or Q4_0:imatrix. Can be repeated. [default: seven]",
         ),
     ] = None,
     reference: Annotated[str | None, Option(metavar="MODEL", help="[default: the F16 build]")] = None,
@@ -86,6 +89,9 @@ def sweep(
     imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
     llama_cpp: Annotated[Path | None, Option(metavar="FOLDER", help="Your own llama.cpp checkout.")] = None,
     critical: Critical = None,
+    remedies: Annotated[
+        bool, Option("--remedies/--no-remedies", help="Try the usual cures on the builds that are blocked.")
+    ] = True,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")] = None,
     json: Json = False,
 ) -> None:
@@ -102,6 +108,7 @@ def sweep(
         imatrix=imatrix,
         llama_cpp=llama_cpp,
         critical=critical or (),
+        remedies=remedies,
         **work.options,
     )
     emit(found, json, show_sweep)

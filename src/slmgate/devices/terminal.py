@@ -1,10 +1,12 @@
 """A sweep in the terminal."""
 
+from rich.text import Text
+
 from slmgate.report import selection, wording
 from slmgate.report.console import STYLES, console, grid, heading, plain, table
 from slmgate.report.resources import megabytes
 from slmgate.results.device import Resources
-from slmgate.results.sweep import Sweep
+from slmgate.results.sweep import Rung, Sweep
 
 
 def show_sweep(sweep: Sweep) -> None:
@@ -25,10 +27,22 @@ def show_sweep(sweep: Sweep) -> None:
         )
     console.print(builds)
     console.print()
-    why = [(rung, rung.reasons[0]) for rung in sweep.rungs if rung.decision != "pass"]
-    console.print(grid([plain(rung.quantization, STYLES[reason.level]), plain(reason.message)] for rung, reason in why))
+    console.print(grid(_why(rung) for rung in sweep.rungs if rung.decision != "pass"))
     console.print()
     console.print(plain(_conclusion(sweep), "bold"))
+
+
+def _why(rung: Rung) -> list[Text]:
+    reason, where = rung.deciding_reasons[0], "On the held-out split: " if rung.heldout and not rung.passes else ""
+    return [plain(rung.quantization, STYLES[reason.level]), plain(where + reason.message)]
+
+
+def _confirmation(chosen: Rung) -> str:
+    if chosen.heldout is None:
+        return "No separate held-out split confirms it. Picking one of several builds makes it look a little better."
+    rows = [row for row in chosen.heldout.rows if selection.leads(row)]
+    changes = [f"{row.task} {wording.points(row.delta)} points ({wording.interval(row)})" for row in rows]
+    return "It also passes on the held-out split" + (f": {', '.join(changes)}." if changes else ".")
 
 
 def _conclusion(sweep: Sweep) -> str:
@@ -36,10 +50,10 @@ def _conclusion(sweep: Sweep) -> str:
     if chosen is None:
         return "No build passes."
     proof = "It is proven: every critical row rules out a drop beyond the tolerance."
-    doubt = "It is only not disproven: some critical row is too thin to rule a drop out."
+    doubt = "It is not proven: a critical row has too few examples to rule out a drop."
     size = megabytes(chosen.resources.file_bytes)
     found = f"The smallest that passes is {chosen.quantization}, at {size}."
-    return f"{found} {proof if sweep.proven else doubt}\n{chosen.path}"
+    return f"{found} {proof if sweep.proven else doubt}\n{_confirmation(chosen)}\n{chosen.path}"
 
 
 def _sizes(resources: Resources) -> list[str]:

@@ -9,8 +9,19 @@ from slmgate.results.decision import Reason, Row
 from slmgate.results.device import Resources
 
 
+class Confirmation(Struct, frozen=True, kw_only=True):
+    """A build's decision on the held-out split, with its critical rows."""
+
+    decision: Literal["pass", "warn", "block", "inconclusive"]
+    reasons: list[Reason]
+    rows: list[Row]
+
+
 class Rung(Struct, frozen=True, kw_only=True):
-    """One build. `rows` are its critical rows; `proven` says that each rules out a drop beyond the tolerance."""
+    """One build. `rows` are its critical rows; `proven` says that each rules out a drop beyond the tolerance.
+
+    `remedy_for` names the blocked build that this one tries to cure. If `heldout` does not pass, `decision` is its.
+    """
 
     quantization: str
     path: str
@@ -21,6 +32,13 @@ class Rung(Struct, frozen=True, kw_only=True):
     rows: list[Row]
     agreement: float | None
     resources: Resources
+    remedy_for: str | None = None
+    heldout: Confirmation | None = None
+
+    @property
+    def deciding_reasons(self) -> list[Reason]:
+        """The reasons behind `decision`."""
+        return self.heldout.reasons if self.heldout and not self.passes else self.reasons
 
 
 class Sweep(Check, frozen=True, kw_only=True):
@@ -37,5 +55,7 @@ class Sweep(Check, frozen=True, kw_only=True):
     _main_table = "rungs"
 
     def _faults(self) -> list[str]:
-        rungs = [f"{rung.quantization}: {reason.message}" for rung in self.rungs for reason in rung.reasons[:1]]
+        rungs = [
+            f"{rung.quantization}: {reason.message}" for rung in self.rungs for reason in rung.deciding_reasons[:1]
+        ]
         return [] if self.smallest else [f"No quantization of {self.checkpoint} passes.", *rungs]

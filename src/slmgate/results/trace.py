@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from slmgate.results.base import Check
 from slmgate.results.decision import Reason, Row
 from slmgate.results.device import Agreement, Diagnosis, FindingKind, FirstDifference
 
@@ -58,7 +59,7 @@ class Stage(Struct, frozen=True, kw_only=True):
     doctor: Diagnosis | None = None
 
 
-class Trace(Struct, frozen=True, kw_only=True):
+class Trace(Check, frozen=True, kw_only=True):
     """What `trace` found.
 
     Attributes:
@@ -76,3 +77,11 @@ class Trace(Struct, frozen=True, kw_only=True):
     rows: list[Row]
     reasons: list[Reason]
     notes: list[str] = []
+
+    _main_table = "stages"
+
+    def _faults(self) -> list[str]:
+        if self.outcome == "sound":
+            return []
+        found = [f"{stage.name}: {one.message}" for stage in self.stages for one in stage.causes or stage.reasons]
+        return found or [reason.message for reason in self.reasons]

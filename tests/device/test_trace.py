@@ -1,0 +1,153 @@
+"""`trace`: faults that a scripted runner injects, and chains of real builds of a tiny model."""
+
+import json
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support.asking import ask
+from support.browser import chromium
+from support.tiny_models import plain_texts, saved, tiny_model
+
+import slmgate
+from slmgate.errors import UsageError
+from slmgate.runs.project import Project
+from slmgate.tracing.chain import earlier_stages
+from slmgate.tracing.views import conclusion
+
+RUNNER = Path(__file__).parents[1] / "support/stage_runner.py"
+
+
+@pytest.fixture
+def chain(project, jsonl, configure):
+    """Configures a stage for each keyword. A stage keeps the faults of those before it, as a real one would."""
+    jsonl("data.jsonl", [{"input": f"q {n} {'x' * n}", "expected": f"a {n}"} for n in range(60)])
+
+    def write(gate=None, device=None, **stages):
+        models, faults = {}, {}
+        for number, (name, own) in enumerate(stages.items()):
+            (project / f"{number}.json").write_text(json.dumps(faults := faults | own))
+            command = shlex.join([sys.executable, "-S", str(RUNNER), f"{number}.json"])
+            models[name] = {"backend": "command", "source": command}
+        tasks = {"t": {"data": "data.jsonl", "scorers": [{"type": "exact"}]}}
+        configure(models=models, tasks=tasks, gate=gate or {}, device=device or {})
+        return list(stages)
+
+    return write
+
+
+def statuses(found):
+    return [stage.status for stage in found.stages]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"template": "{}"}, "template"),
+        ({"template": "### The user asks the following: {}"}, "template"),
+        ({"bos": 0}, "missing-bos"),
+        ({"bos": 2}, "double-bos"),
+        ({"shift": 1}, "tokenizer"),
+        ({"stops": [3]}, "stop-token"),
+        ({"stops": None, "ending": " and so on"}, "stop-token"),
+        ({"context": 30}, "cut-prompts"),
+        ({"bits": 4, "wrong": 20}, "quantization"),
+        ({"weights": "w", "wrong": 20}, "runtime"),
+        ({"weights": "other", "wrong": 20}, "weights"),
+    ],
+)
+def test_the_stage_of_a_fault_is_named_with_its_cause(chain, fault, cause):
+    found = slmgate.trace(*chain(first={"weights": "w", "stops": [2]}, faulty=fault, after={}))
+    assert (found.first_bad, statuses(found)) == ("faulty", ["start", "harm", "sound"])
+    assert [one.kind for one in found.stages[1].causes] == [cause]
+
+
+def test_a_sound_chain_has_no_find_and_a_second_trace_asks_nothing(chain, project):
+    stages = chain(a={}, b={"bits": 8}, c={"bits": 4, "wrong": 1})
+    found = slmgate.trace(*stages)
+    assert (found.outcome, found.first_bad, found.passed) == ("sound", None, True)
+    assert (found.stages[2].agreement.rate, found.stages[2].noise_floor.rate) == (59 / 60, 1)
+    assert "is not ruled out" in conclusion(found)
+    (project / "asked.log").unlink()
+    assert slmgate.trace(*stages) == found
+    assert not (project / "asked.log").exists()
+
+
+def test_small_steps_that_add_up_are_told_apart_from_one_bad_step(chain, cli):
+    found = cli("trace", *chain(a={}, b={"wrong": 3}, c={"wrong": 6}, d={"wrong": 9}), "--json", status=1).json
+    assert (found["outcome"], found["first_bad"]) == ("cumulative", None)
+    assert found["rows"][0]["delta"] == pytest.approx(-9 / 60)
+
+
+def test_what_the_first_stage_has_wrong_is_not_blamed_on_the_next(chain):
+    found = slmgate.trace(*chain(gate={"floors": {"score": 0.9}}, a={"wrong": 20, "bos": 2}, b={}))
+    assert found.first_bad is None
+    assert "2 BOS tokens" in found.notes[0] and "Already in a" in found.notes[1]
+
+
+def test_other_outputs_with_the_same_score_are_harm_only_under_a_budget(chain):
+    stages = {"a": {"wrong": 60}, "b": {"ending": "", "wrong": 30}}
+    assert statuses(slmgate.trace(*chain(**stages))) == ["start", "changed"]
+    assert slmgate.trace(*chain(device={"budgets": {"min_agreement": 0.9}}, **stages)).first_bad == "b"
+
+
+def test_the_terminal_and_the_page_show_the_chain(chain, cli, project):
+    stages = chain(**{"first": {}, "<b>second": {"template": "<i>{}"}, "third": {"wrong": 30}})
+    printed = cli("trace", *stages, "--html", "t.html", status=1).stdout
+    assert "The first stage that does harm is <b>second (template)." in printed
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto((project / "t.html").as_uri())
+        assert page.locator(".stage th").all_inner_texts() == stages
+        assert page.locator(".stage .level").all_text_contents()[2].strip() == "harm"
+        assert "<i>q 0" in page.locator("main").inner_text()
+
+
+def test_one_model_without_a_build_record_has_no_chain(chain):
+    with pytest.raises(UsageError, match="Name the stages in order"):
+        slmgate.trace(*chain(only={}))
+
+
+@pytest.fixture
+def adapter(project, jsonl, configure):
+    import peft
+
+    model = tiny_model("llama", hidden_size=64, intermediate_size=64)
+    saved(model, project / "base")
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    tuned.peft_config["default"].base_model_name_or_path = str(project / "base")
+    tuned.save_pretrained(project / "lora", save_embedding_layers=False)
+    questions = [f"question {n}" for n in range(6)]
+    answers = plain_texts(tuned.eval(), [ask(question, max_tokens=3) for question in questions])
+    jsonl("data.jsonl", [{"input": q, "expected": a or "-"} for q, a in zip(questions, answers, strict=True)])
+    configure(tasks={"t": {"data": "data.jsonl", "decoding": {"max_tokens": 3}}}, device={"noise_examples": 0})
+    return project / "lora"
+
+
+@pytest.mark.weights
+def test_an_adapter_that_the_merge_dropped_is_found_from_the_bases_answers(adapter, project):
+    # Another config makes another hash, as saving a checkpoint again does.
+    saved(tiny_model("llama", hidden_size=64, intermediate_size=64, use_cache=False), project / "merged")
+    found = slmgate.trace("lora", "merged")
+    assert (found.first_bad, found.stages[1].causes[0].kind) == ("merged", "lost-adapter")
+    assert "gives the base's answer in 6 of them" in found.stages[1].causes[0].message
+
+
+@pytest.mark.weights
+@pytest.mark.skipif(not find_spec("mlx_lm"), reason="mlx-lm is not installed")
+def test_a_builds_record_gives_its_chain_until_its_source_changes(adapter, project):
+    slmgate.build("lora", format="mlx", output="out/small")
+    with Project({}) as opened:
+        stages = earlier_stages(opened, opened.model("out/small"), None)
+        assert [(stage.name, stage.identity.backend) for stage in stages] == [
+            ("lora", "transformers"),
+            ("merged (rebuilt)", "transformers"),
+            ("F16 (rebuilt)", "mlx"),
+        ]
+        assert [bool(stage.identity.adapter_sha256) for stage in stages] == [True, False, False]
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 99}))
+    with pytest.raises(UsageError, match="lora has changed since small was built"):
+        slmgate.trace("out/small")
