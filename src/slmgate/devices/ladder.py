@@ -119,7 +119,7 @@ class Ladder:
 
     @cached_property
     def _texts(self) -> list[str]:
-        """The training data, or else the dev examples with the F16 build's answers. Held-out examples are never used."""
+        """The training data, or else the dev examples with the F16 answers. Held-out examples are never used."""
         if files := training_files(self._place.path(written) for written in self._spec.training_data):
             starts = [start.text() for file in files for start in islice(chunks(file, _TRAINING_BYTES), 1)]
             rows = [start.decode(errors="ignore").split("\n") for start in starts]

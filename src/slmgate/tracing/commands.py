@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import slmgate
 from slmgate.cli.options import Critical, Json, ShowHeldout, Work, grouped
-from slmgate.cli.output import emit, write_report
+from slmgate.cli.output import emit
 
 commands = typer.Typer()
 _STATUS = {"sound": 0, "harm": 1, "cumulative": 1, "inconclusive": 3}
@@ -28,6 +28,7 @@ def trace(
     json: Json = False,
 ) -> None:
     """Find the step that made a model worse. Exits 1 on a find."""
+    from slmgate.report.saving import write_report
     from slmgate.tracing.views import render_trace_html, show_trace
 
     found = slmgate.trace(
