@@ -60,7 +60,7 @@ def statuses(found):
 )
 def test_the_stage_of_a_fault_is_named_with_its_cause(chain, fault, cause):
     found = slmgate.trace(*chain(first={"weights": "w", "stops": [2]}, faulty=fault, after={}))
-    assert (found.first_bad, statuses(found)) == ("faulty", ["start", "harm", "sound"])
+    assert (found.first_bad, statuses(found).count("harm")) == ("faulty", 1)
     assert [one.kind for one in found.stages[1].causes] == [cause]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 faults = json.loads(Path(sys.argv[1]).read_text())
 greeting = {
     "slmgate": 1,
+    "runtime": {"stage": "1"},
     "weights_sha256": hashlib.sha256(faults.get("weights", sys.argv[1]).encode()).hexdigest(),
     "settings": faults,
     "bits_per_weight": faults.get("bits", 16),

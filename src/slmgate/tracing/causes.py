@@ -33,10 +33,11 @@ def likely_cause(step: Step) -> Cause:
         return Cause(kind="prompting", message=f"The config gives the two stages different prompting: {keys}.")
     if length := next((finding for finding in step.diagnosis.findings if finding.kind == "length"), None):
         return Cause(kind="length", message=f"{length.message} The chat templates probably differ.")
-    first, second = ((side.weights_sha256, side.adapter_sha256, side.settings.get("dtype")) for side in (old, new))
+    first, second = ((side.weights_sha256, side.adapter_sha256) for side in (old, new))
     same_weights = old.weights_sha256 is not None and first == second
     before, after = _bits(old), _bits(new)
-    if not same_weights and after and after < (before or 16):
+    # Two runtimes count the bits of one file a little differently. One may also quantize a file as it loads it.
+    if after and (after < before - 1 if before else after < 15 and not same_weights):
         start = f"from {before:g} " if before else ""
         change = f"The weights go {start}to {after:g} bits each, and no fault was found in the prompts."
         if after < 15:

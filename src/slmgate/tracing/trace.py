@@ -1,6 +1,7 @@
 """`trace`: compares each stage of a chain with the one before, and names the first that does harm."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import islice, pairwise
 from pathlib import Path
 from statistics import fmean
@@ -45,9 +46,9 @@ def trace(
     with Project(options) as project:
         check_policy(project, critical)
         chain = [project.model(model) for model in models]
-        project.check(chain)
+        _check(project, chain)
         if len(chain) == 1:
-            project.check(chain := [*earlier_stages(project, chain[0], llama_cpp), *chain])
+            _check(project, chain := [*earlier_stages(project, chain[0], llama_cpp), *chain])
         tracer = Tracer(project, probe_requests(chain[0], project.tasks), critical, show_heldout)
         for model in dict.fromkeys(chain):
             tracer.visit(model)
@@ -65,6 +66,12 @@ def trace(
             reasons=whole.reasons,
             notes=_notes(steps[0]),
         )
+
+
+def _check(project: Project, chain: list[Model]) -> None:
+    for model in chain:
+        with closing(model):  # A runner loads its model to tell its identity.
+            project.check([model])
 
 
 def _outcome(stages: list[Stage], whole: Step) -> Literal["sound", "harm", "cumulative", "inconclusive"]:
