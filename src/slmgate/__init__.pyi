@@ -42,5 +42,6 @@ from .runs.project import Project as Project
 from .shadowing.verb import shadow as shadow
 from .starter.projects import demo as demo
 from .starter.projects import init as init
+from .tracing.trace import trace as trace
 from .training.callback import GateCallback as GateCallback
 from .training.tracking import log_to_mlflow as log_to_mlflow

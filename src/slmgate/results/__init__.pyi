@@ -65,4 +65,7 @@ from .runs import ShownExample as ShownExample
 from .runs import SliceScore as SliceScore
 from .sweep import Rung as Rung
 from .sweep import Sweep as Sweep
+from .trace import Cause as Cause
+from .trace import Stage as Stage
+from .trace import Trace as Trace
 from .waiver import Waiver as Waiver
