@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from slmgate.backends.messages import normalize, text_of_part
+from slmgate.backends.messages import text_of_part
 from slmgate.records import Generation, Request
 
 # No server's context is smaller, so a lower count is a placeholder.
@@ -14,10 +14,13 @@ _WORDS_THAT_MUST_SHOW = 100
 
 def count_words(request: Request) -> int | None:
     """The words of a prompt long enough to be cut. A template may drop the assistant's, so those do not count."""
-    contents = [message["content"] for message in normalize(request.messages) if message.get("role") != "assistant"]
-    parts = [part for content in contents for part in (content if isinstance(content, list) else [content])]
-    words = sum(len((text_of_part(part) or "").split()) for part in parts)
+    contents = [message.get("content") for message in request.messages if message.get("role") != "assistant"]
+    words = sum(len(content.split()) if isinstance(content, str) else _words_in_parts(content) for content in contents)
     return words if words > _WORDS_THAT_MUST_SHOW else None
+
+
+def _words_in_parts(content: object) -> int:
+    return sum(len((text_of_part(part) or "").split()) for part in content) if isinstance(content, list) else 0
 
 
 def describe_cuts(generations: Iterable[Generation]) -> str | None:

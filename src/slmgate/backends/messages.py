@@ -22,6 +22,8 @@ def normalize(messages: Sequence[Message], *, keep_ids: bool = True) -> list[Mes
         messages: The conversation, in any of the forms that datasets use.
         keep_ids: False replaces the calls' own ids with ids of nine letters and digits, which Mistral requires.
     """
+    if all(len(m) == 2 and isinstance(m.get("content"), str) and m.get("role") for m in messages):
+        return list(messages)  # Plain text, as nearly every conversation is.
     new_ids = (f"call{number:05}" for number in count(1))
     unanswered: list[tuple[object, dict[str, Any]]] = []
     normalized = []

@@ -119,8 +119,8 @@ class LlamaCppServer(Server):
         optional = {"grammar": request.grammar, "top_logprobs": int("logprobs" in parameters)}
         return super().arrange(request, parameters) | {key: value for key, value in optional.items() if value}
 
-    def cold_body(self, request: Request) -> dict[str, Any]:
-        return self.body(request) | {"cache_prompt": False}
+    def without_cache(self, request: Request) -> tuple[Request, dict[str, Any]]:
+        return request, {"cache_prompt": False}
 
     async def refuse_ignored(self, requests: Sequence[Request]) -> None:
         for grammar, request in {request.grammar: request for request in requests}.items():

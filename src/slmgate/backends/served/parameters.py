@@ -31,6 +31,8 @@ class Accepted:
 
     def adapt(self, parameters: Mapping[str, Any]) -> dict[str, Any]:
         """Leaves out what the server refuses. A sampling setting that the task has switched on always stays."""
+        if not self._refused:
+            return dict(parameters)
         kept = {
             key: value
             for key, value in parameters.items()

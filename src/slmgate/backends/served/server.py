@@ -86,27 +86,27 @@ class Server:
         await self._recheck_identity()
         started = time.perf_counter()
         try:
-            reply, sent, tool_names = await self._send(self.complete, self.body, request)
+            reply, left_out, tool_names = await self._send(self.complete, request)
         except Failure as failure:
             if ending := self._ending(failure, request):
                 return Generation("", ending, error=str(failure).removeprefix(f"{self.endpoint} "))
             raise
         answer = as_generation(reply, time.perf_counter() - started, self.endpoint)
         self._check_model(answer.model)
-        if self.identity.pinned == "verified":
-            answer = replace(answer, model=None)  # The weights' hash says more, and the name may be a path.
         if answer.tool_calls and tool_names:
             own_names = {new: old for old, new in tool_names.items()}
             answer = replace(answer, tool_calls=[with_tool_names(call, own_names) for call in answer.tool_calls])
-        left_out = self.parameters(request).keys() - merged(sent, self.user_parameters).keys()
         if "stop" in left_out and "stop" not in self.user_parameters:
             answer = _stopped(answer, request.decoding.stop)
         dropped = tuple(key for key in RECORDED if key in left_out)
-        return replace(answer, dropped=dropped, prompt_words=count_words(request))
+        # The hash of verified weights says more than a name, which may be a path.
+        model = None if self.identity.pinned == "verified" else answer.model
+        return replace(answer, model=model, dropped=dropped, prompt_words=count_words(request))
 
     async def time(self, request: Request, cold: bool) -> Timing | None:
         try:
-            events, _, _ = await self._send(self.stream, self.cold_body if cold else self.body, request)
+            asked, more = self.without_cache(request) if cold else (request, {})
+            events, _, _ = await self._send(lambda body: self.stream(body | more), asked)
         except Failure as failure:
             if self._ending(failure, request):
                 return None
@@ -144,9 +144,9 @@ class Server:
         """The part of `extra_body` that stands beside our `parameters`."""
         return self.settings.extra_body
 
-    def body(self, request: Request) -> dict[str, Any]:
+    def body(self, request: Request, parameters: dict[str, Any] | None = None) -> dict[str, Any]:
         """What is posted. `extra_body` has the last word on all but who is asked, what, and how it replies."""
-        ours = self.arrange(request, self._accepted.adapt(self.parameters(request)))
+        ours = self.arrange(request, self._accepted.adapt(parameters or self.parameters(request)))
         fixed = {key: ours[key] for key in ("model", "messages") if key in ours}
         return merged(ours, self.settings.extra_body) | fixed | {"stream": False}
 
@@ -165,10 +165,10 @@ class Server:
         messages = [with_tool_names(with_json_arguments(message), names) for message in normalize(request.messages)]
         return parameters | {"messages": messages} | {key: value for key, value in optional.items() if value}
 
-    def cold_body(self, request: Request) -> dict[str, Any]:
-        """A few random characters at the start leave no cached prefix to find."""
+    def without_cache(self, request: Request) -> tuple[Request, dict[str, Any]]:
+        """The request and further keys, such that no cached prefix is used. Here, a random start does it."""
         first, *rest = request.messages
-        return self.body(replace(request, messages=[prefixed(first, f"{secrets.token_hex(2)} "), *rest]))
+        return replace(request, messages=[prefixed(first, f"{secrets.token_hex(2)} "), *rest]), {}
 
     async def complete(self, body: dict[str, Any]) -> Piece:
         return _piece(await self.client.fetch(self.endpoint, self._chat_url, Completion, body))
@@ -198,7 +198,12 @@ class Server:
     def _check_model(self, answered: str | None) -> None:
         """A gateway can fall back to another model, and some servers answer to any name."""
         expected = [self.settings.answers_as] if self.settings.answers_as else self.names_of_model()
-        if answered and expected and not any(is_same_model(name, answered) for name in expected):
+        if (
+            answered
+            and expected
+            and answered not in expected
+            and not any(is_same_model(name, answered) for name in expected)
+        ):
             raise BackendError(
                 f"{self.endpoint} was asked for {expected[0]!r} and answered as {answered!r}. "
                 "If that is the same model, give the second name as `answers_as` in the model's settings."
@@ -214,19 +219,19 @@ class Server:
         return allowed_tool_names(normalize_tools(request.tools) or [], normalize(request.messages))
 
     async def _send(
-        self,
-        send: Callable[[dict[str, Any]], Awaitable[T]],
-        body: Callable[[Request], dict[str, Any]],
-        request: Request,
-    ) -> tuple[T, dict[str, Any], dict[str, str]]:
+        self, send: Callable[[dict[str, Any]], Awaitable[T]], request: Request
+    ) -> tuple[T, set[str], dict[str, str]]:
         """Sends a request, and adapts it for as long as the server names something that can change.
 
-        Returns the reply, the parameters that were sent, and the tools that were renamed.
+        Returns the reply, the parameters that were left out, and the tools that were renamed.
         """
+        wanted = self.parameters(request)
         while True:
-            sent, renames = self._accepted.adapt(self.parameters(request)), self._restricts_tool_names
+            sent, renames = self._accepted.adapt(wanted), self._restricts_tool_names
             try:
-                return await send(body(request)), sent, self._tool_names(request) if renames else {}
+                reply = await send(self.body(request, wanted))
+                left_out = wanted.keys() - merged(sent, self.user_parameters).keys()
+                return reply, left_out, self._tool_names(request) if renames else {}
             except Failure as failure:
                 if failure.status not in (400, 403, 422) or self._ending(failure, request):
                     raise
