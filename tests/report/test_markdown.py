@@ -14,7 +14,7 @@ def tokens_of(markdown):
 
 def test_it_leads_with_the_decision_and_tabulates_the_slices():
     markdown = render_markdown(tickets())
-    assert markdown.startswith("## ⛔ BLOCK: v7.Q4_K_M may not replace prod\n")
+    assert markdown.startswith("## ⛔ BLOCK: v7.Q4_K_M may not replace prod; it is 15.4 points worse on tickets\n")
     assert "| `lang:de` (critical) | 120 | 100.0 | 66.7 | -33.3 | -42.2 to -25.5 |" in markdown
     assert "| `model.settings.kv_cache` | `f16` | `q8_0` |" in markdown
     assert "Examples that changed: 40 worse, 3 better" in markdown

@@ -28,7 +28,7 @@ def test_it_gives_the_decision_reasons_slices_differences_and_examples_in_that_o
     parts = ["BLOCK  v7.Q4_K_M may not replace prod", "[critical-regression]", "lang:de*", "kv_cache", '"USD"']
     places = [text.index(part) for part in parts]
     assert places == sorted(places)
-    assert text.splitlines()[-1] == parts[0]
+    assert text.splitlines()[-1] == text.splitlines()[0] == f"{parts[0]}; it is 15.4 points worse on tickets"
 
 
 def test_a_row_is_one_line_of_80_columns_with_its_figures(show):

@@ -5,12 +5,18 @@ from msgspec.structs import replace
 from support.decisions import decision_of, run_of, tickets
 
 import slmgate
+from slmgate.config.policy import Policy
+from slmgate.gating.decide import decide
+from slmgate.gating.evidence import Evidence
+from slmgate.gating.pairs import Pair
 from slmgate.records import Example, Generation, Outcome
-from slmgate.report import advice, selection, wording
+from slmgate.report import advice, selection, terminal, wording
 from slmgate.report.causes import by_cause
 from slmgate.report.differences import mark_differences
+from slmgate.report.html import render_html
 from slmgate.report.junit import render_junit
 from slmgate.report.markdown import render_markdown
+from slmgate.results.waiver import Waiver
 
 
 def scored(lost, n=400, slices=lambda index: (f"part:{index % 4}",), split="dev", **policy):
@@ -98,5 +104,60 @@ def test_score_files_show_their_gold_and_go_by_short_names(project, jsonl):
         for name, score in (("old", 1), ("new", 0))
     ]
     decision = slmgate.compare(*paths)
-    assert wording.headline(decision) == "new/scores.jsonl may not replace old/scores.jsonl"
+    assert wording.headline(decision).startswith("new/scores.jsonl may not replace old/scores.jsonl;")
     assert wording.change_lines(decision.changed[0], 80) == {"expected": "C", "score": "1 to 0"}
+
+
+@pytest.fixture
+def every_form(capsys):
+    def every_form(decision):
+        terminal.show_decision(decision)
+        forms = [capsys.readouterr().out, render_markdown(decision), render_junit(decision), render_html(decision)]
+        return [" ".join(text.split()) for text in forms]
+
+    return every_form
+
+
+@pytest.mark.parametrize(
+    ("n", "lost", "headline"),
+    [
+        (100, 0, "cand is not shown to be worse than prod; a drop of up to 3.7 points remains possible"),
+        (1000, 0, "cand may replace prod; a drop of more than 0.4 points is ruled out"),
+        (1000, 15, "cand is not blocked, though it scores below prod in places; a drop of up to 2.5 points"),
+        (100, 30, "cand may not replace prod; it is 30.0 points worse on tickets"),
+    ],
+)
+def test_every_headline_says_what_was_proved(every_form, n, lost, headline):
+    for text in every_form(scored(lambda index: index < lost, n=n, slices=lambda _: ())):
+        assert headline in text
+
+
+def test_a_baseline_with_the_candidates_name_is_the_promoted_one():
+    decision = scored(lambda index: index < 100)
+    same = replace(decision, baseline=replace(decision.baseline, model="cand"))
+    assert wording.headline(same).startswith("cand may not replace the promoted cand;")
+
+
+def test_every_form_shows_each_waiver(every_form):
+    decision = scored(lambda index: index % 5 == 0)
+    finding = {"rule": "critical-regression", "task": "tickets", "metric": "score", "slice": "overall", "drop": 0.2}
+    hashes = {"decision": "d", "fingerprint": "f", "prompting": None, "baseline_fingerprint": None}
+    waiver = Waiver(model="cand", reason="It is five times as fast", by="ops", time="2026-01-02", **finding, **hashes)
+    reasons = [replace(decision.reasons[0], level="warn", waiver=waiver)]
+    for text in every_form(replace(decision, decision="warn", reasons=reasons, waivers=[waiver])):
+        assert "cand passes against prod only by waiver" in text
+        assert "by ops: It is five times as fast" in text
+
+
+def test_every_form_shows_the_pooled_row(every_form):
+    def run(model, task, lost):
+        outcomes = [Outcome(Example(f"e{n}", f"{task} {n}"), scores={"score": float(n >= lost)}) for n in range(100)]
+        return run_of(model, outcomes, task)
+
+    pairs = [Pair(run("prod", task, 0), run("cand", task, lost), Policy()) for task, lost in (("a", 1), ("b", 2))]
+    for text in every_form(decide(Evidence(pairs=pairs), Policy())):
+        assert "all tasks" in text and "98.5" in text
+
+
+def test_one_plain_kind_of_failure_is_no_finding():
+    assert [found for found in scored(lambda index: index % 5 == 0).explanations if found.kind == "failure"] == []

@@ -45,15 +45,15 @@ def exit_status(decision: "Decision", fail_on: FailOn = FailOn.block) -> int:
     return {"pass": 0, "warn": int(fail_on is FailOn.warn), "block": 1, "inconclusive": 3}[decision.decision]
 
 
-def deliver(decision: "Decision", reports: Reports) -> NoReturn:
-    """Prints a decision, writes its report files, and exits with its status.
+def deliver(decision: "Decision", reports: Reports, status: int | None = None) -> NoReturn:
+    """Prints a decision, writes its report files, and exits with its status unless another is given.
 
     A report that cannot be written or logged turns status 0 into 2. Any other status says more, and stands.
     """
     from slmgate.cli.messages import say
 
     emit(decision, reports.json, _show_decision)
-    status = exit_status(decision, reports.fail_on)
+    status = exit_status(decision, reports.fail_on) if status is None else status
     for write in _report_writers(decision, reports):
         try:
             write()

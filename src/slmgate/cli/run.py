@@ -1,12 +1,14 @@
 """Commands that run models, show runs and build files."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from slmgate.cli.options import ConfigFile, Json, ShowHeldout, Work, grouped
-from slmgate.cli.output import emit
+from slmgate.cli.options import ConfigFile, Json, Reports, ShowHeldout, Work, grouped
+from slmgate.cli.output import deliver, emit
+from slmgate.errors import UsageError
 
 commands = typer.Typer()
 
@@ -30,15 +32,28 @@ def run(
 
 @commands.command()
 def show(
-    run: Annotated[str, Argument(help="A run's id, or its first six characters.")],
+    run: Annotated[str, Argument(metavar="ID", help="The id of a run or a decision, or its first six characters.")],
     example: Annotated[list[str] | None, Option(metavar="ID", help="Show this example whole. Can be repeated.")] = None,
     show_heldout: ShowHeldout = False,
     config: ConfigFile = None,
     json: Json = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write it as a self-contained HTML file.")] = None,
+    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a decision as Markdown.")] = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write a decision as JUnit XML.")] = None,
 ) -> None:
-    """Show a stored run: its scores, manifest and failed examples."""
+    """Show a stored run with its failed examples, or a stored decision in any report form."""
     from slmgate.release.run import show
     from slmgate.report.runs import show_run
+    from slmgate.results.decision import Decision
 
-    detail = show(run, examples=example or (), show_heldout=show_heldout, config=config)
-    emit(detail, json, lambda shown: show_run(shown, bool(example)))
+    found = show(run, examples=example or (), show_heldout=show_heldout, config=config)
+    if isinstance(found, Decision):
+        deliver(found, Reports(json=json, html=html, markdown=markdown, junit=junit), status=0)
+    if markdown or junit:
+        raise UsageError(f"--markdown and --junit are for a decision, and {run} is a run. Use --html or --json.")
+    if html:
+        from slmgate.report.saving import write_report
+        from slmgate.viewer.runs import run_html
+
+        write_report(html, run_html(found.run.id, show_heldout=show_heldout, config=config))
+    emit(found, json, lambda shown: show_run(shown, bool(example)))

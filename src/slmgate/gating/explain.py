@@ -28,7 +28,9 @@ def explain(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
     for message in confusions(both_sides):
         yield Explanation(task=pair.task, kind="confusion", message=message)
     losses = [new for _, new in both_sides]
-    if kinds := Counter(filter(None, map(_failure, losses))).most_common(_MOST_NAMED):
+    kinds = Counter(filter(None, map(_failure, losses))).most_common(_MOST_NAMED)
+    # That every loss is a wrong answer, or a wrong field, is no news.
+    if len(kinds) > 1 or (kinds and not kinds[0][0].startswith("wrong ")):
         listed = ", ".join(f"{kind} ({n:,})" for kind, n in kinds)
         yield Explanation(task=pair.task, kind="failure", message=f"The {len(losses):,} losses by kind: {listed}.")
     lost = (pair.outcomes[place] for place in np.flatnonzero(visible & (gains < 0)))

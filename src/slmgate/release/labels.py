@@ -14,7 +14,7 @@ from slmgate.data.variants import source_id
 from slmgate.data.versions import Draft, as_incident, is_labelled
 from slmgate.errors import DataError, UsageError
 from slmgate.files.rows import Reading, SourceRow, column_name, read_rows, row_error
-from slmgate.records import Example, digest
+from slmgate.records import INCIDENT, Example, digest
 from slmgate.release.datasets import PathLike, open_registry
 from slmgate.results.datasets import Published
 from slmgate.results.decision import Change, Decision
@@ -29,19 +29,33 @@ def data_relabel(
     reading: Reading | None = None,
     config: PathLike | None = None,
 ) -> Published:
-    """Publishes corrections: rows of an `id` and its new `expected` or `check`. A row with neither changes nothing."""
+    """Publishes corrections as the next version of a dataset.
+
+    Args:
+        file: Rows of an `id` and its new `expected` or `check`. `incident: true` adds the example to the incident
+            slice. A row with none of these changes nothing.
+        name: The dataset's name.
+        columns: Where the file keeps the id and the gold, if not under the usual names.
+        reading: The encoding, separator, sheet or header, where the file does not say them.
+        config: The config file, beside which `datasets/` is kept.
+    """
     path, draft = Path(file), _draft_of_existing(name, config)
     columns = replace(columns or Columns(), input=None, id=(columns and columns.id) or "id")
     examples = {example.id: example for example in draft.previous.examples}
     rows = (_with_any_input(path, row, columns) for row in with_paths(read_rows(path, reading or Reading()), columns))
-    corrections = [(line, example) for line, example in read_examples(path, rows, columns) if is_labelled(example)]
+    corrections = [(line, e) for line, e in read_examples(path, rows, columns) if is_labelled(e) or _marks_incident(e)]
     if not corrections:
         raise DataError(f"{path} holds no correction. Each row needs an `id`, and an `expected` or a `check`.")
     for line, correction in corrections:
         if correction.id not in examples:
             raise row_error(path, line, f"{draft.previous.label} has no example {correction.id!r}.")
-        examples[correction.id] = _corrected(examples[correction.id], correction)
+        corrected = _corrected(examples[correction.id], correction)
+        examples[correction.id] = as_incident(corrected) if _marks_incident(correction) else corrected
     return draft.publish(list(examples.values()), {"command": "relabel", "file": path.name})
+
+
+def _marks_incident(correction: Example) -> bool:
+    return str(correction.extra.get(INCIDENT)).lower() in ("true", "yes", "1")
 
 
 def _with_any_input(path: Path, row: SourceRow, columns: Columns) -> SourceRow:

@@ -13,8 +13,9 @@ from slmgate.data.robustness import holding
 from slmgate.data.variants import source_id
 from slmgate.episodes.transcripts import output_of
 from slmgate.errors import UsageError
+from slmgate.ledger.reading import stored_decision
 from slmgate.records import OVERALL, SCORE, Outcome, Run
-from slmgate.results.decision import Rank
+from slmgate.results.decision import Decision, Rank
 from slmgate.results.runs import RunDetail, RunReport, RunSummary, ShownExample, SliceScore
 from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
@@ -51,9 +52,23 @@ def _ranking(project: Project, runs: list[Run]) -> Iterator[Rank]:
 
 def show(
     run: str, *, examples: Sequence[str] = (), show_heldout: bool = False, config: str | Path | None = None
-) -> RunDetail:
-    """A stored run with the examples of these ids or, without any, those that did not get a full score."""
+) -> RunDetail | Decision:
+    """A stored run, or a decision from the ledger.
+
+    Args:
+        run: The id of a run or a decision, or its first six characters.
+        examples: The ids of the run's examples to return. By default, those that did not get a full score.
+        show_heldout: Whether to return held-out examples too.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+    """
     with Store(load_config(config).store_folder) as store:
+        if not (examples or store.find_run(run)):
+            if (decision := stored_decision(store, run, show_heldout=show_heldout)) is not None:
+                return decision
+            raise UsageError(
+                f"The store {store.folder} has no run {run!r}, and no such decision. "
+                "`slmgate runs` and `slmgate decisions` list them."
+            )
         stored = store.load_run(run)
     if unknown := set(examples) - {outcome.example.id for outcome in stored.outcomes}:
         raise UsageError(f"Run {stored.id} has no example {min(unknown)!r}.")

@@ -29,6 +29,7 @@ _NEXT_STEPS = {
     "critical-regression": _FIX_OR_WAIVE,
     "collapse": _FIX_OR_WAIVE,
     "slice-regression": _FIX_OR_WAIVE,
+    "pooled-regression": _FIX_OR_WAIVE,
     "regression": "Read the examples that got worse. If such a drop must stop a release, make its slice critical.",
     "underpowered": _MORE_EXAMPLES,
     "unproven": _MORE_EXAMPLES,
@@ -37,6 +38,10 @@ _NEXT_STEPS = {
     "floor": "Read the outputs that fail this metric, then fix the model or its prompt.",
     "cut-prompt": "Raise the server's context size, or shorten the prompts.",
     "prompt": "Make the two runtimes build the same prompt. `slmgate doctor` checks that without a full run.",
+    "token-limit": "Raise `decoding.max_tokens` if the answers that were cut off are long for a good reason.",
+    "overflow": "Raise the model's context size, or shorten the prompts.",
+    "uncalibrated-judge": "Label a sheet from `slmgate judge sheet`, then run `slmgate judge calibrate`.",
+    "class-collapse": "Check that the training data and the prompt still have the class named above.",
     "same-run": "Name a candidate that differs from the baseline.",
 }
 _BY_LEVEL = {
@@ -50,7 +55,7 @@ def next_step(decision: Decision) -> str | None:
     """What to do about the gravest reason. A pass needs nothing."""
     if decision.shadow and decision.decision == "inconclusive" and (step := shadow_step(decision.shadow)):
         return step
-    gravest = [reason for reason in decision.reasons if reason.level == decision.decision]
+    gravest = [reason for reason in decision.reasons if reason.level == decision.decision and not reason.waiver]
     return next((_NEXT_STEPS[r.rule] for r in gravest if r.rule in _NEXT_STEPS), _BY_LEVEL.get(decision.decision))
 
 

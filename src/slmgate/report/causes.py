@@ -19,7 +19,9 @@ def by_cause(reasons: Sequence[Reason], rows: Sequence[Row]) -> list[Reason]:
     A slice that fell further than its task did keeps its own reason.
     """
     row_of = {selection.key(row): row for row in rows}
-    drops = {selection.key(r): r for r in reversed(reasons) if r.rule in _DROP_RULES and selection.key(r) in row_of}
+    # A reason that is waived, or carried over from an earlier decision, says more than that its row fell.
+    plain = [reason for reason in reasons if reason.rule in _DROP_RULES and not (reason.waiver or reason.standing)]
+    drops = {selection.key(reason): reason for reason in reversed(plain) if selection.key(reason) in row_of}
 
     def cause(reason: Reason) -> Reason:
         if drops.get(selection.key(reason)) is reason:

@@ -10,7 +10,7 @@ from rapidfuzz.distance import Indel
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _TOKEN = regex.compile(rf"[^\W{_UNSPACED}]+(?:[.,]\d+)*|\s+|.")
 _CHARACTER = regex.compile(r"\X")
-_LEAST_SIMILARITY = 0.6
+_LEAST_SIMILARITY = 0.7
 _MOST_PIECES = 7
 
 Piece = tuple[bool, str, str]

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jinja2
 import msgspec
 from markupsafe import Markup
+from msgspec.structs import replace
 
 from slmgate.records import OVERALL, SCORE
-from slmgate.report import advice, rates, selection, wording
+from slmgate.report import advice, rates, selection, shadow_section, wording
 from slmgate.report.causes import by_cause
 from slmgate.report.examples import pack_examples
 from slmgate.report.resources import resource_lines
@@ -49,7 +50,7 @@ def render_sweep_html(sweep: Sweep) -> str:
 
 
 def decision_values(decision: Decision) -> dict[str, Any]:
-    """What decision.html shows. The task of most concern comes first."""
+    """What decision.html shows. The task of most concern comes first. The pooled row is of no task."""
     shown = set(selection.notable_rows(decision, _MOST_ROWS))
     by_task = selection.by_task(decision.rows)
     order = dict.fromkeys([*(row.task for row in selection.leading_rows(decision, len(by_task))), *by_task])
@@ -57,6 +58,7 @@ def decision_values(decision: Decision) -> dict[str, Any]:
         "decision": decision,
         "tasks": [_task_view(selection.by_concern(by_task[task], decision), shown) for task in order],
         "rows": {selection.key(row): row for row in decision.rows},
+        "pooled": decision.pooled and replace(decision.pooled, task=""),
         "rows_left_out": len(selection.main_rows(decision)) - len(shown),
         "deck": pack_examples(decision),
         "agreement": rates.agreement_rates(decision.agreement or [])[:_MOST_ROWS],
@@ -80,7 +82,8 @@ def _task_view(rows: list[Row], shown: set[Row]) -> TaskView:
     slices = [row for row in rows if row in shown and (row.metric == SCORE or row.slice != OVERALL)]
     cells = {(row.slice, row.metric): row for row in rows if row.metric != SCORE and row.slice != OVERALL}
     names = list(dict.fromkeys(name for name, _ in cells))[:_MOST_GRID_SLICES]
-    metrics = [row.metric for row in details[:_MOST_GRID_METRICS]]
+    sliced = {metric for _, metric in cells}
+    metrics = [row.metric for row in details if row.metric in sliced][:_MOST_GRID_METRICS]
     grid = {name: [cells.get((name, metric)) for metric in metrics] for name in sorted(names)}
     return TaskView(rows[0].task, rows[0].canary, slices, [row for row in details if row in shown], metrics, grid)
 
@@ -97,6 +100,7 @@ def templates(*more: jinja2.BaseLoader) -> jinja2.Environment:
 
     environment.globals |= {"wording": wording, "selection": selection, "rates": rates, "advice": advice, "Axis": Axis}
     environment.globals |= {"by_cause": by_cause, "resource_lines": resource_lines, "assets": assets}
+    environment.globals |= {"shadow_section": shadow_section}
     environment.globals |= {"styles": ["page.css", "plots.css"], "common_scripts": [], "example_pages": {}}
     environment.tests |= {"regressed": selection.has_regressed, "silent": selection.says_nothing}
     environment.filters["pretty"] = lambda value: msgspec.json.format(msgspec.json.encode(value)).decode()

@@ -18,6 +18,8 @@ def render_junit(decision: Decision, fail_on_warn: bool = False) -> str:
         reasons[selection.key(reason)].append(reason)
 
     cases = [_summary(decision)]
+    if pooled := decision.pooled:
+        cases.append(_row_case(pooled, reasons.pop((None, pooled.metric, pooled.slice), []), tags))
     cases += [_row_case(row, reasons.pop(selection.key(row), []), tags) for row in selection.main_rows(decision)]
     for reason in (reason for rest in reasons.values() for reason in rest):
         name = " ".join(filter(None, [reason.rule, reason.metric, reason.slice]))
@@ -35,6 +37,7 @@ def _summary(decision: Decision) -> Element:
         lines.append(f"{role}: {side.model}, weights {wording.weights(side)}, runs {' '.join(side.runs) or 'none'}")
     if decision.shadow:
         lines += [f"{label}: {text}" for label, text in shadow_section.shadow_lines(decision.shadow, local=False)]
+    lines += [f"waiver: {wording.waiver(waiver)}" for waiver in decision.waivers]
     if step := advice.next_step(decision):
         lines.append(f"next: {step}")
     return _case(_WHOLE_GATE, "summary", lines, [], {})

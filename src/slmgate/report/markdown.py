@@ -71,6 +71,8 @@ def _blocks(decision: Decision, limit: int) -> Iterator[str]:
     yield _more(len(every), len(reasons), "reason")
     if step := advice.next_step(decision):
         yield f"**Next:** {step}"
+    yield _listed(("**waiver**", wording.waiver(waiver)) for waiver in decision.waivers[: max(limit, 10)])
+    yield _more(len(decision.waivers), max(limit, 10), "waiver")
     yield _sides(decision)
     yield from _slices(decision, limit)
     if decision.shadow:
@@ -98,7 +100,7 @@ def _sides(decision: Decision) -> str:
 
 def _slices(decision: Decision, limit: int) -> Iterator[str]:
     shown = selection.telling_rows(decision, limit)
-    for task, rows in selection.by_task(shown).items():
+    for task, rows in selection.with_pooled(shown, decision).items():
         yield f"### {_code(task)}" + " (canary)" * rows[0].canary
         yield _table(_COLUMNS, map(_row, rows))
     if shown:

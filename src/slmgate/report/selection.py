@@ -46,6 +46,11 @@ def has_regressed(row: Row) -> bool:
     return standing(row) in ("regressed", "small-slice-drop")
 
 
+def has_fallen(row: Row) -> bool:
+    """Whether a drop is shown, whatever its size."""
+    return has_regressed(row) or row.verdict == "minor-regression"
+
+
 def is_as_grave(reason: Reason, other: Reason) -> bool:
     return _LEVELS.index(reason.level) <= _LEVELS.index(other.level)
 
@@ -65,6 +70,11 @@ def by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return dict(tasks)
 
 
+def with_pooled(rows: Iterable[Row], decision: Decision) -> dict[str, list[Row]]:
+    """`by_task`, after the row over all tasks if there is one."""
+    return by_task([decision.pooled, *rows] if decision.pooled else rows)
+
+
 def main_rows(decision: Decision) -> list[Row]:
     """All rows but those of a detail metric in a slice, unless the gate rests on them."""
     named = row_levels(decision)
@@ -72,8 +82,9 @@ def main_rows(decision: Decision) -> list[Row]:
 
 
 def says_nothing(row: Row) -> bool:
-    """No example moved, and the decision does not rest on the row."""
-    return not (row.worse or row.better or row.delta or row.missing or row.critical or leads(row))
+    """The decision does not rest on the row, and no example moved. Of the many classes' rows, only drops are news."""
+    moved = has_fallen(row) if row.of_class else row.worse or row.better or row.delta or row.missing
+    return not (moved or row.critical or leads(row))
 
 
 def by_concern(rows: Iterable[Row], decision: Decision) -> list[Row]:
@@ -82,7 +93,7 @@ def by_concern(rows: Iterable[Row], decision: Decision) -> list[Row]:
 
     def concern(row: Row) -> tuple[object, ...]:
         level = levels.get(key(row), "note")
-        fell, still = standing(row) in _DROPS, not (row.worse or row.better)
+        fell, still = standing(row) in _DROPS, says_nothing(row) or not (row.worse or row.better or row.delta)
         return level != "block", not leads(row), _LEVELS.index(level), still, not row.critical, not fell, -loss(row)
 
     return sorted(rows, key=concern)

@@ -24,6 +24,7 @@ def show_decision(decision: Decision) -> None:
     console.print(_banner(decision))
     _show_sides(decision)
     _show_reasons(decision)
+    _show_waivers(decision)
     _show_rows(decision)
     _show_shadow(decision)
     _show_explanations(decision)
@@ -72,9 +73,14 @@ def _show_reasons(decision: Decision) -> None:
         console.print(grid([[plain("next", "bold"), plain(step)]]))
 
 
+def _show_waivers(decision: Decision) -> None:
+    if decision.waivers:
+        console.print(grid([plain("waiver", "yellow"), plain(wording.waiver(one))] for one in decision.waivers))
+
+
 def _show_rows(decision: Decision) -> None:
     shown = selection.telling_rows(decision, _MOST_ROWS)
-    for task, rows in selection.by_task(shown).items():
+    for task, rows in selection.with_pooled(shown, decision).items():
         heading(task, "canary" if rows[0].canary else "")
         console.print(_forest(rows))
     if shown:

@@ -1,13 +1,15 @@
 """The words and number formats that every report shares."""
 
 import json
+import math
 import re
 from pathlib import PurePath
 
 from slmgate.gating.wording import count as count
 from slmgate.records import OVERALL, SCORE
-from slmgate.report.selection import leads, standing
+from slmgate.report.selection import has_fallen, key, leads, loss, standing
 from slmgate.results.decision import Answer, Change, Decision, Difference, Row, Side
+from slmgate.results.waiver import Waiver
 
 # Controls but for tab and newline, marks that reorder text, and what XML forbids.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -22,12 +24,6 @@ VERDICTS = {
     "possible-regression": "possible drop",
     "thin-evidence": "thin evidence",
     "no-significant-change": "no clear change",
-}
-_HEADLINES = {
-    "pass": "{candidate} may replace {baseline}",
-    "warn": "{candidate} may replace {baseline}, with warnings",
-    "block": "{candidate} may not replace {baseline}",
-    "inconclusive": "The evidence does not show whether {candidate} may replace {baseline}",
 }
 _STOPS = {None: "", "smoke": " (stopped at the smoke test)", "early": " (stopped early)"}
 
@@ -105,8 +101,47 @@ def names(decision: Decision) -> tuple[str, str]:
 
 
 def headline(decision: Decision) -> str:
+    """The decision, and what it proved. Only a proof lets it say that the candidate may replace the baseline."""
     baseline, candidate = names(decision)
-    return _HEADLINES[decision.decision].format(baseline=baseline, candidate=candidate) + _STOPS[decision.stopped]
+    if decision.decision == "block":
+        ruling = f"{candidate} may not replace {baseline}"
+    elif decision.decision == "inconclusive":
+        ruling = f"The evidence does not show whether {candidate} may replace {baseline}"
+    elif any(reason.waiver for reason in decision.reasons):
+        ruling = f"{candidate} passes against {baseline} only by waiver"
+    elif decision.proven:
+        ruling = f"{candidate} may replace {baseline}" + ", with warnings" * (decision.decision == "warn")
+    elif any(has_fallen(row) for row in decision.rows if row.critical or row.metric == SCORE):
+        ruling = f"{candidate} is not blocked, though it scores below {baseline} in places"
+    else:
+        ruling = f"{candidate} is not shown to be worse than {baseline}"
+    return "; ".join(filter(None, [ruling, _proof(decision)])) + _STOPS[decision.stopped]
+
+
+def _proof(decision: Decision) -> str | None:
+    """For a block, the largest drop that blocks. Otherwise the largest that the critical rows leave open."""
+    if decision.decision == "block":
+        blocks = {key(reason) for reason in decision.reasons if reason.level == "block" and not reason.standing}
+        rows = [row for row in decision.rows if key(row) in blocks and has_fallen(row)]
+        if not rows:
+            return None
+        worst = max(rows, key=lambda row: (leads(row), loss(row)))
+        name = worst.task if leads(worst) else row_name(worst)
+        return f"it is {percent(loss(worst))} points worse on {shorten(name, 60)}"
+    if decision.open_drop is None:
+        return "no drop is ruled out"
+    # Rounded up, so that it never claims more than was shown.
+    drop = f"{math.ceil(round(decision.open_drop * 1000, 6)) / 10:g} points"
+    if not decision.proven:
+        return f"a drop of up to {drop} remains possible"
+    return f"a drop of more than {drop} is ruled out" if decision.open_drop else "a drop is ruled out"
+
+
+def waiver(accepted: Waiver) -> str:
+    """What was accepted, by whom and why."""
+    place = " ".join(filter(None, [accepted.task, accepted.metric, accepted.slice]))
+    finding = f"{accepted.rule} in {place}" if place else accepted.rule
+    return f"{finding} was accepted on {accepted.time[:10]} by {accepted.by}: {accepted.reason}"
 
 
 def verdict(row: Row) -> str:

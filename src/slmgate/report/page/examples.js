@@ -27,7 +27,7 @@ const directionOf = (card) => (row ? (card.losses[row.metric] ? "worse" : "bette
 
 function inRow(card) {
   const inSlice = row.slice === "overall" || card.slices.includes(row.slice);
-  return card.task === row.task && inSlice && Object.hasOwn(card.losses, row.metric);
+  return (!row.task || card.task === row.task) && inSlice && Object.hasOwn(card.losses, row.metric);
 }
 
 function fillReply(box, reply, tag) {
@@ -77,7 +77,7 @@ async function refresh() {
     source.ariaCurrent = row && ["task", "metric", "slice"].every((key) => source.dataset[key] === row[key]) ? "true" : null;
   }
   byId("filter").hidden = !row;
-  byId("filter").textContent = row ? [row.task, row.metric, row.slice].join(" · ") : "";
+  byId("filter").textContent = row ? [row.task || "all tasks", row.metric, row.slice].join(" · ") : "";
   byId("count").textContent = `${counted(matches.length)} of ${counted(cards.length)}`;
   byId("cards").replaceChildren();
   showUpTo(PAGE_SIZE);
@@ -97,7 +97,7 @@ function goToExamples() {
 // Shows what the address says. After Back, the row that was selected has the focus again.
 async function followAddress() {
   const state = new URLSearchParams(location.hash.slice(1));
-  row = state.has("slice") ? Object.fromEntries(["task", "metric", "slice"].map((key) => [key, state.get(key)])) : null;
+  row = state.has("slice") ? Object.fromEntries(["task", "metric", "slice"].map((key) => [key, state.get(key) ?? ""])) : null;
   for (const name of ["search", "direction"]) byId(name).value = state.get(name) ?? "";
   await refresh();
   if (history.state) {

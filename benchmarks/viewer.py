@@ -1,0 +1,107 @@
+"""The viewer's pages on a store of 1,000 runs and one of 100,000 examples, loaded in Chromium."""
+
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import chdir
+from pathlib import Path
+
+from support.browser import chromium
+
+from benchmarks.tools import row, table, write_lines
+from slmgate.records import Example, Generation, Identity, Manifest, Outcome, Prompting, Run, Selection, digest
+from slmgate.store.store import Store
+
+RUNS, TASKS, SMALL, LARGE, SHEET = 1000, 10, 200, 100_000, 1000
+REPEATS = 5
+DRAW = random.Random(0)
+WORDS = [DRAW.randbytes(DRAW.randint(1, 4)).hex() for _ in range(5000)]
+
+
+def text(words):
+    return " ".join(DRAW.choices(WORDS, k=words))
+
+
+def examples(n):
+    return [Example(f"e{i}", text(40), text(4), (f"lang:{i % 4}", f"team:{i % 20}")) for i in range(n)]
+
+
+def store_run(store, model, task, examples):
+    outcomes = []
+    for example in examples:
+        right = DRAW.random() < 0.8
+        answer = store.add_generation(DRAW.randbytes(16).hex(), Generation(example.expected if right else text(4)))
+        outcomes.append(Outcome(example, [answer], {"score": float(right)}, failure=None if right else "wrong answer"))
+    manifest = Manifest(
+        model=Identity(backend="recorded", pinned="verified", weights_sha256=digest(model), chat_template=text(300)),
+        prompting=Prompting(system="Answer briefly."),
+        dataset_sha256=digest(task),
+        selection=Selection("dev", None, len(examples), digest(task)),
+        scorers=[],
+    )
+    names = {"model": model, "task": task, "dataset": task, "time": "2026-01-01T00:00:00Z"}
+    store.save_run(Run(id=manifest.run_id, **names, outcomes=outcomes, manifest=manifest))
+    return manifest.run_id
+
+
+def fill_store():
+    tasks = [examples(SMALL) for _ in range(TASKS)]
+    with Store(Path(".slmgate")) as store, store.transaction():
+        small = [store_run(store, f"v{n // TASKS}", f"task{n % TASKS}", tasks[n % TASKS]) for n in range(RUNS)]
+        return small[::TASKS], store_run(store, "v0", "large", examples(LARGE))
+
+
+def seconds(action):
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def measure(name, action):
+    first, *again = (seconds(action) for _ in range(1 + REPEATS))
+    row(name, f"{first:.2f} s", f"{statistics.median(again):.2f} s")
+
+
+def press(page, key):
+    with page.expect_navigation():
+        page.keyboard.press(key)
+
+
+def browse(page, url, small, large):
+    def load(path):
+        assert page.goto(url + path).ok
+
+    pages = {
+        "overview": "",
+        "list of runs": "runs",
+        "run of 100,000 examples": f"run?id={large}",
+        "its last page of wrong answers in a slice": f"run?id={large}&grade=wrong&slice=lang:1&page=9999",
+        "a search in it": f"run?id={large}&search={WORDS[0]}",
+        "comparison of two runs of 200": f"compare?run={small[0]}&run={small[1]}",
+        "table of five runs of 200": "table?" + "&".join(f"run={run}" for run in small[:5]),
+    }
+    for name, path in pages.items():
+        measure(name, lambda path=path: load(path))
+    load("label?queue=sheet-0")
+    measure("label an item of a sheet of 1,000, and show the next", lambda: press(page, "p"))
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), chromium() as browser:
+        small, large = fill_store()
+        rows = ({"id": f"r{n}", "input": text(40), "output": text(40), "human": ""} for n in range(SHEET))
+        write_lines(Path("sheet.jsonl"), rows)
+        command = [sys.executable, "-m", "slmgate", "view", "--no-open", "--label", "sheet.jsonl"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+            try:
+                table("page", "first time", "again")
+                browse(browser.new_page(), server.stdout.readline().strip(), small, large)
+            finally:
+                server.terminate()
+
+
+if __name__ == "__main__":
+    main()

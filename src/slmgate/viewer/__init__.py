@@ -1,0 +1,1 @@
+"""`slmgate view`: a local web app to browse runs, compare them, label and decide."""

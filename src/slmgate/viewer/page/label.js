@@ -1,0 +1,1 @@
+foldLongTexts([...document.querySelectorAll(".example")]);
