@@ -35,6 +35,8 @@ def tickets(count, seed):
 
 
 def train(folder):
+    if Path(folder).exists():
+        return
     import peft
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -141,8 +143,7 @@ def main(names):
         "device": {"noise_examples": 8},
     }
     Path("slmgate.yaml").write_text(yaml.safe_dump(config))
-    if not Path("lora").exists():
-        train("lora")
+    train("lora")
     table("planted", "in", "first bad stage", "causes", "score before and after, %")
     for name in names or CASES:
         chain, planted = CASES[name]()

@@ -32,7 +32,7 @@ def export(checkpoint, folder):
     model.generation_config = GenerationConfig(
         use_cache=True, cache_implementation="static", cache_config={"batch_size": 1, "max_cache_len": CONTEXT}
     )
-    program = convert_and_export_with_cache(model, strict=False)
+    program = convert_and_export_with_cache(model)
     lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
     (folder / "model.pte").write_bytes(lowered.to_executorch().buffer)
 
