@@ -16,6 +16,7 @@ from slmgate.ledger import commands as ledger
 from slmgate.lookback import commands as lookback
 from slmgate.shadowing import commands as shadowing
 from slmgate.starter import commands as starter
+from slmgate.tracing import commands as tracing
 from slmgate.viewer import commands as viewer
 
 _INTERRUPTED = 130
@@ -28,7 +29,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for module in (starter, run, gate, shadowing, ledger, viewer, data, judges, devices, canaries, lookback, schema):
+for module in (
+    starter,
+    run,
+    gate,
+    shadowing,
+    ledger,
+    viewer,
+    data,
+    judges,
+    devices,
+    tracing,
+    canaries,
+    lookback,
+    schema,
+):
     app.add_typer(module.commands)
 
 
