@@ -15,6 +15,7 @@ NAMES = [
     "compare",
     "overlap",
     "scorers",
+    "corpus",
     "report",
     "verdicts",
 ]

@@ -1,11 +1,12 @@
 """How often the 95% interval of a corpus metric covers the truth, and how long a large comparison takes.
 
 Each population has 20,000 simulated examples with the answers of two models, scored by the real scorer. Its own
-difference is the truth, and samples are drawn from it.
+difference is the truth, and samples are drawn from it. `python -m benchmarks.corpus TRIALS SIZE` runs a smaller one.
 """
 
 import json
 import random
+import sys
 import time
 from functools import lru_cache
 from typing import NamedTuple
@@ -114,15 +115,15 @@ def coverage(case, n, trials=TRIALS, size=SIZE, *, cluster=1):
     return np.mean([one.lo <= truth <= one.hi for one in intervals]), np.mean([one.hi - one.lo for one in intervals])
 
 
-def seconds_to_compare(case):
+def seconds_to_compare(case, size=SIZE):
     """CPU seconds for every row of the whole population, which has nine slices."""
     kind = CASES[case][0]
-    _, examples, *sides = population(case, SIZE)
+    _, examples, *sides = population(case, size)
     manifest = Manifest(
         model=Identity(backend="recorded", pinned="declared"),
         prompting=Prompting(),
         dataset_sha256="",
-        selection=Selection("all", None, SIZE, ""),
+        selection=Selection("all", None, size, ""),
         scorers=[{"type": kind, CORPUS_METRICS: load_scorer(kind, Context()).corpus_metrics()}],
     )
     runs = []
@@ -135,15 +136,15 @@ def seconds_to_compare(case):
     return time.process_time() - started
 
 
-def main():
-    print("| population | metric | n = 100 | 300 | 1,000 | 500 in clusters of 5 | CPU seconds for 20,000 |")
+def main(trials=TRIALS, size=SIZE):
+    print(f"| population | metric | n = 100 | 300 | 1,000 | 500 in clusters of 5 | CPU seconds for {size:,} |")
     print("|---|---|---|---|---|---|---|")
     for case, (_, metric, _) in CASES.items():
-        found = [coverage(case, n) for n in (100, 300, 1000)]
-        found.append(coverage(case, 500, cluster=CLUSTER))
+        found = [coverage(case, n, trials, size) for n in (100, 300, 1000)]
+        found.append(coverage(case, 500, trials, size, cluster=CLUSTER))
         cells = " | ".join(f"{share:.1%} (±{50 * width:.1f})" for share, width in found)
-        print(f"| {case} | `{metric}` | {cells} | {seconds_to_compare(case):.1f} |", flush=True)
+        print(f"| {case} | `{metric}` | {cells} | {seconds_to_compare(case, size):.1f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))
