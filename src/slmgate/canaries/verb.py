@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from slmgate.canaries.check import Canary, as_spec
+from slmgate.config.arguments import verb
 from slmgate.config.loading import overridden
 from slmgate.gating.evidence import Evidence
 from slmgate.ledger.baseline import find_baseline
 from slmgate.ledger.recording import record
 from slmgate.results.decision import Decision
-from slmgate.runs.options import RunOptions
+from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
 from slmgate.settings import Place
 
 
+@verb
 def canary(
-    model: str | Path,
-    baseline: str | Path | None = None,
+    model: ModelLike,
+    baseline: ModelLike | None = None,
     *,
     suite: str | None = None,
     tasks: Sequence[str] = (),
@@ -30,7 +32,28 @@ def canary(
     resume: bool = False,
     config: str | Path | None = None,
 ) -> Decision:
-    """Runs the benchmarks on both models. What is named here wins over the suite's `canary`."""
+    """Runs public benchmarks on two models through lm-evaluation-harness. The arguments win over the suite's `canary`.
+
+    Args:
+        model: The candidate.
+        baseline: The baseline. By default it is the promoted model, or else the config's `gate.baseline`.
+        suite: The suite whose `canary` to run.
+        tasks: The harness's names of the benchmarks.
+        limit: At most this many examples of each benchmark.
+        fewshot: The number of solved examples before each question.
+        task_folder: A folder with harness tasks of your own.
+        metric: The harness's metric to take as the score.
+        block: Whether a regression blocks. By default it only warns.
+        concurrency: The number of requests or sequences at a time.
+        allow_unpinned: Whether to accept a server whose weights are unknown.
+        resume: Whether to continue the last run on a server whose weights are not verified.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> decision = slmgate.canary("checkpoint", "checkpoint", tasks=["facts"], task_folder="harness")
+        >>> decision.rows[0].task
+        'facts'
+    """
     options = RunOptions(
         suite=suite, limit=limit, concurrency=concurrency, allow_unpinned=allow_unpinned, resume=resume, config=config
     )

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 import msgspec
 
+from slmgate.config.arguments import verb
 from slmgate.config.device import DeviceSpec
 from slmgate.config.loading import overridden
 from slmgate.devices import agreement
@@ -30,6 +31,7 @@ from slmgate.runs.project import Project
 from slmgate.settings import Place
 
 
+@verb
 def device(
     model: str | Path,
     reference: str | Path,
@@ -40,7 +42,21 @@ def device(
     show_heldout: bool = False,
     **options: Unpack[RunOptions],
 ) -> Decision:
-    """Quality, agreement and resources. `resources` is a file from `measure` on the target machine."""
+    """Gates a build against its reference on quality, agreement and resources.
+
+    Args:
+        model: The build that will ship.
+        reference: The model that it was built from, in full precision.
+        critical: Slices that may block, beside those of the policy.
+        sustained_seconds: How long to generate without a pause. 0 leaves that test out. The default is the config's.
+        resources: A file from `measure` on the target machine, to use in place of measuring here.
+        show_heldout: Whether the result may quote held-out examples.
+        options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> slmgate.device("checkpoint", "checkpoint", limit=2, max_tokens=2, sustained_seconds=0).rows[0].delta
+        0.0
+    """
     with Project(options) as project:
         lane = DeviceLane(project, project.model(reference), project.model(model), _spec(project, sustained_seconds))
         check_policy(project, critical)
@@ -53,15 +69,37 @@ def device(
         return lane.decide("device", evidence, critical, show_heldout)
 
 
+@verb
 def doctor(baseline: str | Path, candidate: str | Path, **options: Unpack[RunOptions]) -> Diagnosis:
-    """Whether two runtimes give the model the same prompts: the work's, if there is any, or else a few of its own."""
+    """Checks that two runtimes give the model the same prompts. Without any work, it uses a few prompts of its own.
+
+    Args:
+        baseline: The model in one runtime.
+        candidate: The model in the other runtime.
+        options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> slmgate.doctor("checkpoint", "checkpoint", limit=2).passed
+        True
+    """
     with Project(options) as project:
         has_work = project.config.tasks or any(map(options.get, ("suite", "task", "data")))
         return diagnose(project.model(baseline), project.model(candidate), project.tasks if has_work else [])
 
 
+@verb
 def measure(model: str | Path, *, sustained_seconds: float | None = None, **options: Unpack[RunOptions]) -> Resources:
-    """Speed and memory alone, with no reference and no decision."""
+    """Measures a model's speed and memory on this machine. It needs no reference and makes no decision.
+
+    Args:
+        model: The model.
+        sustained_seconds: How long to generate without a pause. 0 leaves that test out. The default is the config's.
+        options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> slmgate.measure("checkpoint", limit=2, max_tokens=2, sustained_seconds=0).file_bytes > 0
+        True
+    """
     with Project(options) as project:
         return measure_resources(project.model(model), project.tasks, _spec(project, sustained_seconds))
 

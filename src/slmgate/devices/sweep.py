@@ -8,6 +8,7 @@ from typing import Unpack
 
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.config.device import DeviceSpec
 from slmgate.devices.ladder import Ladder, Variant
 from slmgate.devices.lane import DeviceLane
@@ -27,6 +28,7 @@ _MOST_TIMED_REQUESTS = 5
 _INCURABLE = ("budget", "contamination")
 
 
+@verb
 def sweep(
     checkpoint: str | Path,
     *,
@@ -51,6 +53,11 @@ def sweep(
         critical: Slices that may block, beside those of the policy.
         remedies: Whether to try an importance matrix and 8-bit outer layers on the builds that are blocked.
         options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> found = slmgate.sweep("model.F16.gguf", quantizations=["Q8_0"], limit=1, max_tokens=1)
+        >>> [rung.quantization for rung in found.rungs]
+        ['Q8_0']
     """
     names = ([quantizations] if isinstance(quantizations, str) else quantizations) or LADDER
     for name in names:

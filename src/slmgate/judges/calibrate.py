@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.data.selection import draw
 from slmgate.errors import BackendError, UsageError
 from slmgate.files.digests import file_sha256
@@ -19,7 +20,7 @@ from slmgate.progress import log
 from slmgate.records import Example, digest
 from slmgate.results.judging import Calibration, Sheet
 from slmgate.runs.model import Model
-from slmgate.runs.options import RunOptions
+from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
 from slmgate.runs.prompts import prompted
 from slmgate.runs.tasks import Task
@@ -29,8 +30,19 @@ from slmgate.scorers.text import answer_of, as_text, input_text
 from slmgate.settings import suggest
 
 
+@verb
 def judge_calibrate(file: str | Path, judge: str | None = None, **options: Unpack[RunOptions]) -> Calibration:
-    """Measures the verdicts in the file, or runs `judge` on its rows and keeps the calibration for gates."""
+    """Measures how well a judge agrees with people's labels.
+
+    Args:
+        file: Rows with a person's label, and with either a judge's verdict or the outputs to judge.
+        judge: A model to run as the judge. Its calibration is then kept for later gates.
+        options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> slmgate.judge_calibrate("verdicts.jsonl").agreement
+        0.75
+    """
     labels = Labels(Path(file))
     if judge is None:
         return replace(measure(*labels.recorded()), unlabelled=labels.unlabelled)
@@ -50,10 +62,20 @@ def judge_calibrate(file: str | Path, judge: str | None = None, **options: Unpac
     return replace(calibration, file=str(path), refusal=refusal(calibration, scorer.settings))
 
 
-def judge_sheet(
-    *models: str | Path, output: str | Path, pairwise: bool = False, **options: Unpack[RunOptions]
-) -> Sheet:
-    """Writes the models' answers in a seeded order, with nothing that tells whose they are or how they scored."""
+@verb
+def judge_sheet(*models: ModelLike, output: str | Path, pairwise: bool = False, **options: Unpack[RunOptions]) -> Sheet:
+    """Writes the models' answers for people to label, in a seeded order, without their models or scores.
+
+    Args:
+        models: The models whose answers to write.
+        output: The sheet to write.
+        pairwise: Whether each row holds the answers of two models, to choose between.
+        options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> slmgate.judge_sheet("prod", "next", output="to-label.csv").file
+        'to-label.csv'
+    """
     path = Path(output)
     if path.exists():
         raise UsageError(f"{path} exists, and may hold people's labels. Name another file.")

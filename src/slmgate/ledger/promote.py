@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.errors import UsageError
 from slmgate.ledger.candidate import Candidate
 from slmgate.ledger.fingerprints import files_fingerprint, fingerprint, fingerprints, own_options, terms_of
@@ -18,21 +19,27 @@ from slmgate.results.ledger import Entry
 from slmgate.results.lock import Lock, PromotedScore
 from slmgate.results.waiver import Waiver
 from slmgate.runs.model import Model
-from slmgate.runs.options import RunOptions
+from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
 from slmgate.runs.running import now
 
 _PROVING_COMMANDS = ("gate", "shadow")
 
 
-def promote(model: str | Path, *, config: str | Path | None = None) -> Lock:
+@verb
+def promote(model: ModelLike, *, config: str | Path | None = None) -> Lock:
     """Makes a model the baseline, by writing slmgate.lock.
 
     The model must have been gated as it is now, against the baseline that it replaces, and no block may stand.
 
     Args:
-        model: A name from the config, a source or a run id.
+        model: The model, as it was given to `gate`. A function needs a version.
         config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> slmgate.gate("fixed").require()
+        >>> slmgate.promote("fixed").model
+        'fixed'
     """
     options: RunOptions = {"config": config, "allow_unpinned": True, "resume": True}
     with Project(options) as project, editing(project):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import load_config
 from slmgate.config.policy import matches
 from slmgate.ledger.fingerprints import fingerprints
@@ -14,6 +15,7 @@ from slmgate.runs.model import Model
 from slmgate.store.store import Store
 
 
+@verb
 def decisions(*, model: str | None = None, last: int | None = None, config: str | Path | None = None) -> DecisionList:
     """Lists every stored decision, oldest first.
 
@@ -21,6 +23,11 @@ def decisions(*, model: str | None = None, last: int | None = None, config: str 
         model: Only the decisions on candidates with this name. `*` stands for any text.
         last: Only the newest so many.
         config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> _ = slmgate.gate("next")
+        >>> len(slmgate.decisions(model="next").decisions)
+        1
     """
     with Store(load_config(config).store_folder) as store:
         found = [entry for entry in entries(store) if matches(entry.candidate, model or "*")]

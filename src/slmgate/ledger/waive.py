@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from slmgate.config.arguments import verb
 from slmgate.errors import UsageError
 from slmgate.gating.waivers import finding_key
 from slmgate.ledger.candidate import Candidate
@@ -9,13 +10,14 @@ from slmgate.ledger.promote import editing
 from slmgate.ledger.standing import Refusal
 from slmgate.ledger.waivers import add_waiver, prompting_in
 from slmgate.results.waiver import Waiver
-from slmgate.runs.options import RunOptions
+from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
 from slmgate.runs.running import now
 
 
+@verb
 def waive(
-    model: str | Path,
+    model: ModelLike,
     *,
     reason: str,
     by: str,
@@ -30,7 +32,7 @@ def waive(
     The waiver holds for this model against this baseline, and only up to the drop that was seen.
 
     Args:
-        model: The blocked model: a name from the config, a source or a run id.
+        model: The blocked model, as it was given to `gate`. A function needs a version.
         reason: Why the team accepts the regression.
         by: Who accepts it.
         slice: The slice of the block. Give this, `rule` or both.
@@ -38,6 +40,13 @@ def waive(
         task: The task of the block, if several fit.
         metric: The metric of the block, if several fit.
         config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> slmgate.gate("next").passed
+        False
+        >>> _ = slmgate.waive("next", slice="overall", reason="We no longer serve these requests.", by="release team")
+        >>> slmgate.gate("next").decision
+        'warn'
     """
     if not (reason.strip() and by.strip()):
         raise UsageError("A waiver needs a --reason, and a name in --by.")

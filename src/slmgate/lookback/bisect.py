@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Unpack
 
+from slmgate.config.arguments import verb
 from slmgate.errors import UsageError
 from slmgate.gating.rows import row_results
 from slmgate.gating.wording import movement
@@ -19,6 +20,7 @@ from slmgate.settings import suggest
 Judgement = tuple[Literal["good", "bad", "unknown"], list[str]]
 
 
+@verb
 def bisect(
     *models: str | Path,
     metric: str | None = None,
@@ -26,9 +28,20 @@ def bisect(
     critical: Sequence[str] = (),
     **options: Unpack[RunOptions],
 ) -> Bisection:
-    """Gates checkpoints against the first, which is taken to be good, on the assumption that bad ones stay bad.
+    """Finds the first bad checkpoint, on the assumption that every one after it is bad too.
 
-    A checkpoint is bad if the gate blocks it or, with `metric` or `slice`, if that row regresses.
+    A checkpoint is bad if the gate blocks it against the first one.
+
+    Args:
+        models: The checkpoints in order, starting with a good one.
+        metric: Call a checkpoint bad only if this metric regresses.
+        slice: Call a checkpoint bad only if this slice regresses.
+        critical: Slices that may block, beside those of the policy.
+        options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> slmgate.bisect("prod", "fixed", "next").first_bad
+        'next'
     """
     names = list(map(str, models))
     if len(set(names)) < max(2, len(names)):

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import load_config
 from slmgate.episodes.transcripts import steps_of
 from slmgate.files.exports import flattened
@@ -16,12 +17,24 @@ from slmgate.store.store import Store
 _TEXTS = ("input", "expected", "output", "tool_calls", "repeats", "steps", "reason", "error")
 
 
+@verb
 def export(
     run: str, *, output: str | Path | None = None, show_heldout: bool = False, config: str | Path | None = None
 ) -> list[dict[str, Any]]:
-    """One row to an example, also written to `output` if that is named.
+    """Gives a stored run as rows, one for each example.
 
-    A held-out example keeps its row and scores, so that a comparison stays whole, but its texts are `withheld`.
+    A held-out example keeps its row and scores, so that a comparison stays whole, but its texts are withheld.
+
+    Args:
+        run: The run's id.
+        output: A file to write the rows to. Its suffix chooses the format.
+        show_heldout: Whether the result may quote held-out examples.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> run_id = slmgate.run("next").runs[0].id
+        >>> len(slmgate.export(run_id, output="run.csv"))
+        200
     """
     with Store(load_config(config).store_folder) as store:
         outcomes = store.load_run(run).outcomes

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
 from slmgate.data.variants import counted_in
@@ -25,6 +26,7 @@ from slmgate.runs.tasks import Task, prepare_tasks, task_policy
 from slmgate.settings import suggest
 
 
+@verb
 def history(
     metric: str = SCORE,
     slice: str = OVERALL,
@@ -38,9 +40,24 @@ def history(
     show_heldout: bool = False,
     config: str | Path | None = None,
 ) -> History:
-    """The metric in each stored run, and each task's first significant fall. No model is run, and nothing stored.
+    """Gives a metric in each stored run, and each task's first significant fall. It runs no model and stores nothing.
 
-    `rescore` scores the outputs with the config's task as it is today; `scorer`, with a scorer of that type.
+    Args:
+        metric: The metric.
+        slice: The slice.
+        example: The id of one example to follow, in place of a slice.
+        model: Only the runs of models with this name. `*` stands for any text.
+        task: Only the runs of this task.
+        since: Only the runs from this date or time on, in ISO 8601.
+        rescore: Whether to score the outputs again, with the config's task as it is today.
+        scorer: Score the outputs again with a scorer of this type.
+        show_heldout: Whether the result may quote held-out examples.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> _ = slmgate.run("prod", "next")
+        >>> [point.value for point in slmgate.history("score", "lang:de").points]
+        [1.0, 0.5]
     """
     subject = _Subject(metric, slice, example, show_heldout)
     with Project({"config": config}) as project:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import load_config
 from slmgate.config.policy import matches
 from slmgate.errors import UsageError
@@ -13,6 +14,7 @@ from slmgate.store import views
 from slmgate.store.store import Store
 
 
+@verb
 def list_runs(
     *,
     model: str | None = None,
@@ -22,14 +24,40 @@ def list_runs(
     last: int | None = None,
     config: str | Path | None = None,
 ) -> RunList:
-    """The stored runs, oldest first. In a name, `*` stands for any text; `since` is a date or time in ISO 8601."""
+    """Lists the stored runs, oldest first. In a name, `*` stands for any text.
+
+    Args:
+        model: Only the runs of models with this name.
+        task: Only the runs of this task.
+        dataset: Only the runs on this dataset.
+        since: Only the runs from this date or time on, in ISO 8601.
+        last: Only the newest so many.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> _ = slmgate.run("prod", "next")
+        >>> [run.model for run in slmgate.list_runs(last=1).runs]
+        ['next']
+    """
     with Store(load_config(config).store_folder) as store:
         runs = matching_runs(store, model=model, task=task, dataset=dataset, since=since)
         return listed(store, runs[-last:] if last else runs)
 
 
+@verb
 def sql(query: str, *, show_heldout: bool = False, config: str | Path | None = None) -> QueryResult:
-    """Answers one read-only query over the store's views."""
+    """Answers one read-only query over the store's views.
+
+    Args:
+        query: The query, in SQLite's dialect.
+        show_heldout: Whether the result may quote held-out examples.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> _ = slmgate.run("next")
+        >>> slmgate.sql("SELECT count(*) AS n FROM runs").rows
+        [{'n': 1}]
+    """
     with Store(load_config(config).store_folder) as store:
         columns, rows = views.query(store, query, show_heldout=show_heldout)
     return QueryResult(columns=columns, rows=[dict(zip(columns, row, strict=True)) for row in rows])

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import overridden
 from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
@@ -35,6 +36,7 @@ from slmgate.runs.tasks import task_policy
 from slmgate.settings import Place, convert
 
 
+@verb
 def compare(
     baseline: str | Path,
     candidate: str | Path,
@@ -49,10 +51,25 @@ def compare(
     show_heldout: bool = False,
     config: str | Path | None = None,
 ) -> Decision:
-    """Each side is a run id, a packed run, rows of `{id, score, slices}`, an export, or a log of lm-eval or Inspect.
+    """Decides from results that exist already, and runs no model.
 
-    `task` picks one task of several, or names that of a plain file.
-    `policy` holds keys of the config's `gate` section, and wins over it.
+    Args:
+        baseline: A run id, a packed run, rows of `{id, score, slices}`, an export, or a log of another tool.
+        candidate: The other side, in any of the same forms.
+        critical: Slices that may block, beside those of the policy.
+        task: Picks one task of several, or names the task of a plain file.
+        policy: Keys of the config's `gate` section. They win over the config.
+        id_key: The key of a row's id in a file of scores. A dot descends, as in `a.b`.
+        score_key: The key, or the log's metric, to take as the score.
+        slice_keys: Keys whose values are slices.
+        cluster_key: The key that ties the examples of one document together.
+        show_heldout: Whether the result may quote held-out examples.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> before, after = (run.id for run in slmgate.run("prod", "next").runs)
+        >>> slmgate.compare(before, after, critical=["lang:de"]).decision
+        'block'
     """
     keys = Keys(id=id_key, score=score_key, slices=tuple(slice_keys), cluster=cluster_key)
     with Project({"config": config, "task": task}) as project:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import load_config
 from slmgate.data.examples import Columns, read_examples
 from slmgate.data.loading import is_data_file, load_dataset, load_examples, ready_task, source_rows
@@ -36,6 +37,7 @@ def typed_dataset(reference: PathLike, root: Path) -> Dataset:
     return load_dataset(str(Path(reference).absolute() if is_data_file(Path(reference)) else reference), root)
 
 
+@verb
 def data_add(
     file: PathLike,
     *,
@@ -60,6 +62,10 @@ def data_add(
         append: Whether to keep the latest version's examples too.
         group: A column or dotted path. Examples with the same value get the same split. Later versions keep it.
         config: The config file, beside which `datasets/` is kept.
+
+    Example:
+        >>> slmgate.data_add("data.jsonl", name="words", heldout=0.2).version
+        1
     """
     if heldout is not None and not 0 <= heldout <= 1:
         raise UsageError(f"The held-out share is a fraction from 0 to 1, such as 0.2, not {heldout}.")
@@ -82,6 +88,7 @@ def data_add(
     return replace(published, preview=review_dataset(settings, draft.registry.load(name, published.version or 1)))
 
 
+@verb
 def data_fetch(
     public_set: str,
     *,
@@ -92,7 +99,21 @@ def data_fetch(
     revision: str | None = None,
     config: PathLike | None = None,
 ) -> Published:
-    """Freezes a seeded sample of a public test set, from the Hub or from a local `copy`."""
+    """Publishes a seeded sample of a public test set as a dataset.
+
+    Args:
+        public_set: The set's name, such as `gsm8k`.
+        n: The number of examples.
+        seed: The seed of the sample.
+        copy: A local copy of the set, to read in place of the Hub's.
+        name: The dataset's name. The default is the set's.
+        revision: The revision on the Hub.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> slmgate.data_fetch("gsm8k", n=2, copy="gsm8k-test.jsonl").name
+        'gsm8k'
+    """
     if public_set not in PUBLIC_SETS:
         raise UsageError(f"Unknown public set {public_set!r}. {suggest(public_set, PUBLIC_SETS)}")
     if copy and revision:
@@ -102,6 +123,7 @@ def data_fetch(
     return draft.publish(examples, origin, heldout=0.0, task=PUBLIC_SETS[public_set].task)
 
 
+@verb
 def data_sample(
     log: PathLike,
     *,
@@ -113,7 +135,22 @@ def data_sample(
     reading: Reading | None = None,
     config: PathLike | None = None,
 ) -> Sheet:
-    """Draws distinct inputs from a traffic log, so many for each slice, as a sheet to label."""
+    """Draws distinct inputs from a traffic log, and writes them as a sheet to label.
+
+    Args:
+        log: The traffic log.
+        output: The sheet to write.
+        per_slice: The number of inputs to draw for each slice.
+        seed: The seed of the sample.
+        exclude: Datasets or files whose inputs are not to be drawn.
+        columns: Where the file keeps the id, input, gold and slices, if not under the usual names.
+        reading: The encoding, separator, sheet or header, where the file does not say them.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> slmgate.data_sample("data.jsonl", output="to-label.csv", per_slice=5).slices
+        {'lang:de': 5, 'lang:en': 5}
+    """
     if Path(output).exists():
         raise UsageError(f"{output} exists, and may hold labels. Delete it, or name another file.")
     if per_slice < 1:
@@ -138,8 +175,18 @@ def data_sample(
     )
 
 
+@verb
 def data_list(*, config: PathLike | None = None) -> Catalog:
-    """Every released version, as recorded. `data_verify` checks the content."""
+    """Lists every released version of every dataset, as it was recorded. `data_verify` checks the content.
+
+    Args:
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> _ = slmgate.data_add("data.jsonl", name="words", heldout=0)
+        >>> [(one.name, one.version) for one in slmgate.data_list().datasets]
+        [('words', 1)]
+    """
     registry = open_registry(config)
     metas = [(name, v, registry.meta(name, v)) for name in registry.names() for v in registry.versions(name)]
     return Catalog(
@@ -147,8 +194,18 @@ def data_list(*, config: PathLike | None = None) -> Catalog:
     )
 
 
+@verb
 def data_show(reference: PathLike, *, config: PathLike | None = None) -> Summary:
-    """The size of each slice of a dataset or a file."""
+    """Gives the size of each slice of a dataset or a file.
+
+    Args:
+        reference: A dataset, such as `tickets` or `tickets@3`, or a file.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> "lang:de" in [one.slice for one in slmgate.data_show("data.jsonl").slices]
+        True
+    """
     root = load_config(config).root
     dataset = typed_dataset(reference, root)
     sizes = Counter((name, example.split) for example in dataset.examples for name in (OVERALL, *example.slices))
@@ -172,10 +229,22 @@ def _slice_size(name: str, dev: int, heldout: int) -> SliceSize:
     return SliceSize(slice=name, n=dev + heldout, dev=dev, heldout=heldout, under=under, dev_under=dev_under)
 
 
+@verb
 def data_diff(
     before: PathLike, after: PathLike | None = None, *, show_heldout: bool = False, config: PathLike | None = None
 ) -> Diff:
-    """What changed from one dataset or file to another. Given one version, from the version before it."""
+    """Tells what changed from one dataset or file to another.
+
+    Args:
+        before: A dataset or a file. If it is the only one, it is compared with the version before it.
+        after: The dataset or file to compare it with.
+        show_heldout: Whether the result may quote held-out examples.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> slmgate.data_diff("data.jsonl", "train.jsonl").removed[:2]
+        ['e0', 'e1']
+    """
     root = load_config(config).root
     if after is None:
         name, version = Registry(root).resolve(str(before))
@@ -185,8 +254,19 @@ def data_diff(
     return compare(typed_dataset(before, root), typed_dataset(after, root), show_heldout)
 
 
+@verb
 def data_verify(*references: str, config: PathLike | None = None) -> Verification:
-    """Checks released versions against their hashes: those named, or all."""
+    """Checks released datasets against their hashes.
+
+    Args:
+        references: The datasets or versions to check. The default is all of them.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> _ = slmgate.data_add("data.jsonl", name="words", heldout=0)
+        >>> slmgate.data_verify("words").passed
+        True
+    """
     registry = open_registry(config)
     checked = []
     for reference in references or registry.names():

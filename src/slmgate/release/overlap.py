@@ -6,6 +6,7 @@ from concurrent.futures import Executor
 from contextlib import nullcontext
 from pathlib import Path
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import load_config
 from slmgate.config.spec import Config
 from slmgate.data.cleaning import check_cleanable, write_cleaned
@@ -22,6 +23,7 @@ from slmgate.runs.cluster import cluster_executor
 from slmgate.runs.tasks import read_data
 
 
+@verb
 def overlap(
     *training: PathLike,
     against: Sequence[PathLike] = (),
@@ -32,9 +34,22 @@ def overlap(
     cluster: str | None = None,
     config: PathLike | None = None,
 ) -> OverlapReport:
-    """Finds the examples of the datasets, tasks or files in `against`, or of every evaluation set, in `training`.
+    """Finds evaluation examples in training files.
 
-    `clean` names a copy of the one training file, to be written without the rows that match.
+    Args:
+        training: The training files, or folders of them.
+        against: Datasets, tasks or files. The default is every evaluation set of the project.
+        ngram: The number of words in a row that make a match.
+        clean: A file for a copy of the one training file, without the rows that match.
+        show_heldout: Whether the result may quote held-out examples.
+        executor: An executor that runs the search. The default is a pool on this machine's cores.
+        cluster: The address of a Dask scheduler whose workers run the search.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> report = slmgate.overlap("train.jsonl", against=["data.jsonl"])
+        >>> report.passed, [match.id for match in report.flagged]
+        (False, ['e3'])
     """
     files = training_files(map(Path, training))
     if not files or (clean and len(files) > 1):

@@ -6,6 +6,7 @@ from typing import Unpack
 
 import numpy as np
 
+from slmgate.config.arguments import verb
 from slmgate.errors import UsageError
 from slmgate.gating.pairs import Pair
 from slmgate.gating.planning import Layout, make_plan
@@ -22,6 +23,7 @@ from slmgate.stats.paired import design_effect
 ASSUMED_CHURN = 0.06
 
 
+@verb
 def plan(
     baseline: str | Path | None = None,
     candidate: str | Path | None = None,
@@ -36,9 +38,26 @@ def plan(
     cluster_key: str | None = None,
     **options: Unpack[RunOptions],
 ) -> Plan:
-    """Takes its slices from two results as `compare` does, from critical slices of the given `sizes`, or from WORK.
+    """Tells which drops the gate can detect, and how many more labels each slice needs.
 
-    `churn` is the share of examples that change between equal models: by default as measured, or else 6%.
+    The slices come from two results, from `sizes`, or else from the work that the options name.
+
+    Args:
+        baseline: A result in any form that `compare` takes. Give both results or neither.
+        candidate: The other result.
+        drop: The drop that should be detected, as a fraction.
+        churn: The share of examples that change between two equal models. The default is as measured, or else 6%.
+        sizes: The sizes of critical slices that do not exist yet.
+        critical: Slices that may block, beside those of the policy.
+        id_key: The key of a row's id in a file of scores. A dot descends, as in `a.b`.
+        score_key: The key, or the log's metric, to take as the score.
+        slice_keys: Keys whose values are slices.
+        cluster_key: The key that ties the examples of one document together.
+        options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> [(one.slice, one.n) for one in slmgate.plan(data=rows, critical="lang:de").slices if one.critical]
+        [('overall', 200), ('lang:de', 100)]
     """
     if not 0 < drop <= 1 or not 0 <= (churn or 0) <= 1 or min(sizes, default=1) < 1:
         raise UsageError("--drop and --churn are fractions, such as 0.05 for 5 points, and --size is at least 1.")

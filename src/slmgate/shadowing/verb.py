@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import msgspec
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.data.columns import Columns
 from slmgate.data.registry import to_row
 from slmgate.errors import UsageError
@@ -31,6 +32,7 @@ AUDIT = 0.25
 _LEAST_AUDIT = 0.05
 
 
+@verb
 def shadow(
     model: ModelLike,
     baseline: ModelLike | None = None,
@@ -67,6 +69,11 @@ def shadow(
         columns: The log's columns, if they do not have the usual names. `expected` names the logged answer.
         reading: How to read a log that does not say it itself.
         options: `task` or `scorer`, and how to run the models, as for `gate`.
+
+    Example:
+        >>> decision = slmgate.shadow("next", "prod", traffic="traffic.jsonl", scorer="exact")
+        >>> decision.decision, len(decision.shadow.next) > 0
+        ('inconclusive', True)
     """
     if unused := [name for name in ("suite", "data", "split", "limit") if options.get(name)]:
         raise UsageError(f"A shadow reads its inputs from `traffic`, as far as it needs. It takes no `{unused[0]}`.")

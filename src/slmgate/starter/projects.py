@@ -5,6 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import CONFIG_NAMES
 from slmgate.data.tickets import make_tickets
 from slmgate.errors import UsageError
@@ -14,8 +15,17 @@ _DEMO_TICKETS = 192
 _STARTER_TICKETS = 100
 
 
+@verb
 def init(folder: str | Path = ".") -> list[Path]:
-    """Writes a small working project, and returns its files. It overwrites nothing."""
+    """Writes a small working project, and returns its files. It overwrites nothing.
+
+    Args:
+        folder: The project's folder.
+
+    Example:
+        >>> slmgate.init("my-project")[0].name
+        'slmgate.yaml'
+    """
     contents = _project(["init.yaml", "task.yaml", "guards.yaml"], _STARTER_TICKETS)
     for name in [*CONFIG_NAMES, *contents]:
         if name != ".gitignore" and (path := Path(folder, name)).exists():
@@ -23,10 +33,17 @@ def init(folder: str | Path = ".") -> list[Path]:
     return _write_missing(Path(folder), contents)
 
 
+@verb
 def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision:
-    """Gates SmolLM2-135M against the 360M model or, with `gguf`, its Q4_K_M build against its F16 one.
+    """Gates SmolLM2-135M against the 360M model on an extraction task.
 
-    The folder is an ordinary project, and files that the user has edited stay as they are.
+    Args:
+        folder: The demo's folder. It is an ordinary project, and files that you have edited stay as they are.
+        gguf: Whether to gate the small model's Q4_K_M build against its F16 build instead.
+
+    Example:
+        >>> slmgate.demo("slmgate-demo").candidate.model
+        'small'
     """
     from slmgate.release.gate import gate
 

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from slmgate.config.arguments import verb
 from slmgate.errors import MissingExtraError, UsageError
 from slmgate.progress import log
 from slmgate.report.saving import render
@@ -16,6 +17,7 @@ _ROW_PARTS = ("baseline", "candidate", "delta", "lo", "hi")
 _REPORTS = ("report.html", "decision.json")
 
 
+@verb
 def log_to_mlflow(decision: Decision) -> str:
     """Logs a decision's metrics, hashes and report to MLflow, and returns the id of the MLflow run.
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import load_config
 from slmgate.devices.building.formats import FORMATS, Format, Gguf
 from slmgate.devices.building.quantize import TENSOR_TYPES, known_type
@@ -20,6 +21,7 @@ from slmgate.runs.sources import find_model
 from slmgate.settings import suggest
 
 
+@verb
 def build(
     checkpoint: str | Path,
     *,
@@ -44,6 +46,10 @@ def build(
         llama_cpp: Your own llama.cpp checkout.
         config: The config file, if it is not slmgate.yaml.
         format: `gguf`, `onnx`, `mlx`, or `safetensors` for a checkpoint with its adapter merged.
+
+    Example:
+        >>> Path(slmgate.build("checkpoint", format="safetensors", output="merged").path).name
+        'merged'
     """
     if format not in FORMATS:
         raise UsageError(f"Unknown format {format!r}. {suggest(format, FORMATS)}")
