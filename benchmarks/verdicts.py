@@ -47,6 +47,18 @@ def blocks():
     table("Blocks of an equal model, 1,000 trials", ["critical slices", "5% lost and gained", "25%"], rows)
 
 
+def early_pass():
+    cases = [(0.01, 0.01, 1), (0.03, 0.03, 1), (0.02, 0.05, 1), (0.02, 0.0, 1), (0.04, 0.02, 1), (0.04, 0.02, 5)]
+    rows = (
+        [f"{loss:.0%}, {gain:.0%}", str(n), *sim.early_passing(loss, gain, 400, copies=n)] for loss, gain, n in cases
+    )
+    table(
+        "Passing early, 400 trials of 3,000 examples",
+        ["lost, gained", "cluster", "median share used", "passed early"],
+        rows,
+    )
+
+
 def early():
     rows = (
         [f"{loss:.0%}, {gain:.0%}", *sim.early_stopping(loss, gain, 1_000)]
@@ -61,6 +73,8 @@ def explanations():
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (binary, graded, clusters, blocks, early, explanations)}
+    sections = {
+        section.__name__: section for section in (binary, graded, clusters, blocks, early, early_pass, explanations)
+    }
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -102,8 +102,31 @@ def block_rate(slices, size, loss, gain, trials):
     return np.mean([_blocks(_sliced_pair(rng, slices, size, loss, gain)) for _ in range(trials)])
 
 
+def _first_stop(pair, decides):
+    """After how many examples `decides` is true of the test, or None."""
+    watch, seen = EarlyStop(pair), 0
+    for places in watch.rounds(32):
+        watch.observe(places, *([run.outcomes[place] for place in places] for run in (pair.baseline, pair.candidate)))
+        seen += len(places)
+        if decides(watch):
+            return seen
+    return None
+
+
+def early_passing(loss, gain, trials, size=3_000, copies=1):
+    """The median share of examples used, and how often it passed early. Each example comes `copies` times."""
+    rng, stops = np.random.default_rng(0), []
+    for _ in range(trials):
+        draws = np.repeat(rng.random(size // copies), copies).tolist()
+        rows = [(draw < 1 - gain, draw >= loss, (f"of:{n // copies}",) * (copies > 1)) for n, draw in enumerate(draws)]
+        stops.append(
+            _first_stop(Pair(*runs_of(rows), Policy(), cluster="of" if copies > 1 else None), EarlyStop.is_proved)
+        )
+    return np.median([(stop or size) / size for stop in stops]), np.mean([stop is not None for stop in stops])
+
+
 def early_stopping(loss, gain, trials):
-    """On 1,200 examples in six critical slices, seen 32 at a time as the runner does.
+    """On 1,200 examples in six critical slices, seen in rounds as a gate does.
 
     The median share of examples used, how often it stopped early, and how often it blocked in all.
     """
@@ -111,9 +134,8 @@ def early_stopping(loss, gain, trials):
     used, early, blocked = [], 0, 0
     for _ in range(trials):
         pair = _sliced_pair(rng, 6, 200, loss, gain)
-        watch = EarlyStop(pair.baseline, pair.policy, ["score"])
-        stop = next((end for end in range(32, 1232, 32) if watch(pair.candidate.outcomes[end - 32 : end])), None)
-        used.append(min(stop or 1200, 1200) / 1200)
+        stop = _first_stop(pair, EarlyStop.block)
+        used.append((stop or 1200) / 1200)
         early += bool(stop)
         blocked += bool(stop) or _blocks(pair, EARLY_SHARE)
     return np.median(used), early / trials, blocked / trials

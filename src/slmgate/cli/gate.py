@@ -85,6 +85,7 @@ def gate(
     ] = None,
     critical: Critical = None,
     early_stop: Annotated[bool, Option("--early-stop", help="Block as soon as a large drop is shown.")] = False,
+    early_pass: Annotated[bool, Option("--early-pass", help="Also pass as soon as a drop is ruled out.")] = False,
     show_heldout: ShowHeldout = False,
 ) -> None:
     """Decide whether a model may replace the baseline."""
@@ -92,7 +93,13 @@ def gate(
     from slmgate.cli.output import deliver
 
     decision = slmgate.gate(
-        model, baseline, critical=critical or (), early_stop=early_stop, show_heldout=show_heldout, **work.options
+        model,
+        baseline,
+        critical=critical or (),
+        early_stop=early_stop,
+        early_pass=early_pass,
+        show_heldout=show_heldout,
+        **work.options,
     )
     deliver(decision, reports)
 

@@ -33,6 +33,7 @@ def gate(
     *,
     critical: Sequence[str] = (),
     early_stop: bool = False,
+    early_pass: bool = False,
     show_heldout: bool = False,
     **options: Unpack[RunOptions],
 ) -> Decision:
@@ -43,13 +44,16 @@ def gate(
         baseline: The baseline. By default it is the promoted model, or else the config's `gate.baseline`.
         critical: Slices that may block, beside those of the policy.
         early_stop: Whether to block as soon as a large drop is shown.
+        early_pass: Whether also to pass as soon as every critical row has ruled out its tolerated drop.
         show_heldout: Whether the decision may quote held-out examples.
         options: What to run, and how. See `RunOptions`.
     """
     with Project(options) as project:
         candidate = project.model(model)
         reference, notes = find_baseline(project, baseline, project.tasks)
-        evidence = gather(project, reference, candidate, critical=critical, early_stop=early_stop)
+        evidence = gather(
+            project, reference, candidate, critical=critical, early_stop=early_stop, early_pass=early_pass
+        )
         evidence += check_runtimes(project, reference, candidate) + Evidence(findings=notes)
         policy = with_critical(project.config.gate, critical)
         return record(
@@ -73,7 +77,13 @@ def gate_models(
 
 
 def gather(
-    project: Project, baseline: Model, candidate: Model, *, critical: Sequence[str] = (), early_stop: bool = False
+    project: Project,
+    baseline: Model,
+    candidate: Model,
+    *,
+    critical: Sequence[str] = (),
+    early_stop: bool = False,
+    early_pass: bool = False,
 ) -> Evidence:
     """Runs the project's tasks and every check on two models. Neither model is loaded afterwards."""
     check_policy(project, critical)
@@ -81,7 +91,8 @@ def gather(
     with closing(baseline), closing(candidate):
         project.check([baseline, candidate])
         checks = [check(trial) for check in CHECKS]
-        evidence = sum((one for one in checks if isinstance(one, Evidence)), Evidence()) + trial.run(early_stop)
+        evidence = sum((one for one in checks if isinstance(one, Evidence)), Evidence())
+        evidence += trial.run(early_stop, early_pass)
         if evidence.stopped:
             return evidence
         return sum((later(evidence) for later in checks if not isinstance(later, Evidence)), evidence)

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from msgspec.structs import replace
-
 from slmgate.config.policy import matches
-from slmgate.gating.early import EARLY_SHARE, EarlyStop
+from slmgate.gating.early import EARLY_SHARE
 from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair, Role
 from slmgate.gating.rows import row_results
@@ -15,8 +13,10 @@ from slmgate.gating.rules.rows import is_broken
 from slmgate.judges.gate import judge_pair
 from slmgate.progress import log
 from slmgate.records import SCORE, Example, Outcome, Run
+from slmgate.release.early import Rounds
 from slmgate.release.preflight import policy_of
 from slmgate.results.decision import Reason
+from slmgate.runs.memory import fit_together
 from slmgate.runs.model import Model
 from slmgate.runs.project import Project
 from slmgate.runs.rounds import play
@@ -25,20 +25,20 @@ from slmgate.runs.tasks import Task
 
 
 class Trial:
-    """A baseline and a candidate on the project's tasks. Only one of them is loaded at a time."""
+    """A baseline and a candidate on the project's tasks. One is loaded at a time, unless they may stop early."""
 
     def __init__(self, project: Project, baseline: Model, candidate: Model, critical: Sequence[str]) -> None:
         self.project, self.baseline, self.candidate = project, baseline, candidate
         self.policies = {task: policy_of(project, task, critical) for task in project.tasks}
         self._loaded: Model | None = None
 
-    def run(self, early_stop: bool) -> Evidence:
+    def run(self, early_stop: bool, early_pass: bool = False) -> Evidence:
         """Smoke tasks come first. A model that fails one is not run on the others."""
         smoke = self._run_both([task for task in self.project.tasks if task.spec.smoke])
         if any(map(is_broken, row_results(smoke.pairs))):
             return smoke + Evidence(stopped="smoke")
         tasks = [task for task in self.project.tasks if not task.spec.smoke]
-        return smoke + (self._run_watched(tasks) if early_stop else self._run_both(tasks))
+        return smoke + (self._run_watched(tasks, early_pass) if early_stop or early_pass else self._run_both(tasks))
 
     def use(self, model: Model) -> Model:
         """Unloads the other model, and returns this one."""
@@ -70,29 +70,28 @@ class Trial:
         }
         return sum(map(self.compared, tasks, runs[self.baseline], runs[self.candidate]), Evidence())
 
-    def _run_watched(self, tasks: list[Task]) -> Evidence:
-        evidence = Evidence(spent=EARLY_SHARE)
-        baselines = [self.project.run_task(self.use(self.baseline), task) for task in tasks]
-        for task, old in zip(tasks, baselines, strict=True):
-            watch = self._watch(task, old, share=1 / len(tasks))
-            new = self.project.run_task(self.use(self.candidate), task, watch)
-            if watch and watch.reason:
-                visited = {outcome.example.id for outcome in new.outcomes}
-                old = replace(old, outcomes=[outcome for outcome in old.outcomes if outcome.example.id in visited])
-                pair = Pair(old, new, self.policies[task], stopped_early=True)
-                return evidence + Evidence([pair], [watch.reason], stopped="early")
-            evidence += self.compared(task, old, new)
-        return evidence
-
-    def _watch(self, task: Task, baseline: Run, share: float) -> EarlyStop | None:
-        policy = self.policies[task]
-        has_copies = Pair(baseline, baseline, policy).copies is not None
-        if task.spec.cluster or has_copies or self.project.scoring(task).asking:
-            log.info(
-                "%s runs to its end: stopping early needs examples that are independent and not judged.", task.name
-            )
-            return None
-        return EarlyStop(baseline, policy, sorted(filter(policy.gates, self._metrics(task))), share)
+    def _run_watched(self, tasks: list[Task], may_pass: bool) -> Evidence:
+        """Both models stay loaded if they fit. Else the baseline runs first, and only the candidate stops early."""
+        judged = [task for task in tasks if self.project.scoring(task).asking]
+        watched = [task for task in tasks if task not in judged]
+        for task in judged:
+            log.info("%s runs to its end, because a judge scores it.", task.name)
+        models, baselines = (self.baseline, self.candidate), {}
+        if not fit_together(models):
+            baselines = {task: self.project.run_task(self.use(self.baseline), task) for task in watched}
+            self.use(self.candidate)
+        evidence, self._loaded = Evidence(spent=EARLY_SHARE), None
+        for task in watched:
+            rounds = Rounds(self.project, task, self.policies[task], models, baselines.get(task))
+            old, new, reason = rounds.run(1 / len(watched), may_pass)
+            if reason and reason.level == "block":
+                pair = Pair(old, new, self.policies[task], cluster=task.spec.cluster, stopped_early=True)
+                return evidence + Evidence([pair], [reason], stopped="early")
+            evidence += self.compared(task, old, new) + Evidence(findings=[reason] if reason else [])
+        if self.baseline.backend is not self.candidate.backend:
+            self.baseline.close()
+        self._loaded = self.candidate
+        return evidence + self._run_both(judged)
 
     def _metrics(self, task: Task) -> set[str]:
         return {SCORE, *self.project.scoring(task).metrics}

@@ -7,6 +7,7 @@ import psutil
 
 from slmgate.backends.hub import locate
 from slmgate.backends.served.settings import is_url
+from slmgate.config.values import PYTHON
 from slmgate.errors import SlmgateError
 from slmgate.runs.model import Model
 
@@ -22,8 +23,9 @@ def fit_together(models: Sequence[Model]) -> bool:
 
 
 def _memory_needed(model: Model) -> float:
+    """What loading the model takes. A server and a Python value are loaded already."""
     live = model.live
-    if live is None or live.traits.replays or is_url(live.spec.source):
+    if live is None or live.traits.replays or is_url(live.spec.source) or live.spec.backend == PYTHON:
         return 0
     # A GPU's free memory is not known here, and some runtimes take nearly all of it.
     if live.identity.settings.get("device", "cpu") != "cpu":

@@ -18,7 +18,7 @@ from slmgate.runs.given import resolve
 from slmgate.runs.model import Model
 from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.review import review
-from slmgate.runs.running import Watch, run_task
+from slmgate.runs.running import run_task
 from slmgate.runs.scoring import Scoring
 from slmgate.runs.sources import find_model, open_backend, takes_option
 from slmgate.runs.stored_model import StoredModel
@@ -160,9 +160,9 @@ class Project:
 
             generate_together(self._dask, models, self.tasks)
 
-    def run_task(self, model: Model, task: Task, watch: Watch | None = None) -> Run:
-        """Runs a model on a task, and stores the run. See `running.run_task` for `watch`."""
-        run = run_task(model, task, self.scoring(task), watch)
+    def run_task(self, model: Model, task: Task) -> Run:
+        """Runs a model on a task, and stores the run."""
+        run = run_task(model, task, self.scoring(task))
         self.store.save_run(run)
         return run
 

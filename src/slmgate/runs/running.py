@@ -1,12 +1,11 @@
 """One model on one task: from examples to a run with its manifest."""
 
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
 from slmgate.backends.cut_prompts import describe_cuts
-from slmgate.progress import log, track
+from slmgate.progress import log
 from slmgate.records import Dialogue, Example, Generation, Manifest, Outcome, Prompting, Run, Selection, digest
 from slmgate.runs.episodes import EpisodeScoring
 from slmgate.runs.model import Model
@@ -15,24 +14,11 @@ from slmgate.runs.rounds import one_round, play
 from slmgate.runs.scoring import Scoring
 from slmgate.runs.tasks import Task
 
-Watch = Callable[[list[Outcome]], bool]
 
-_EXAMPLES_BETWEEN_LOOKS = 32
-
-
-def run_task(model: Model, task: Task, scoring: Scoring, watch: Watch | None = None) -> Run:
-    """Generates the outputs that the store lacks, and scores all of them afresh.
-
-    With `watch`, examples are visited in a seeded order. It sees each next few outcomes, and True from it
-    ends the run, which then holds only those that were visited.
-    """
+def run_task(model: Model, task: Task, scoring: Scoring) -> Run:
+    """Generates the outputs that the store lacks, and scores all of them afresh."""
     prompting, generated_before = model.prompting(task), model.generated
-    if watch is None:
-        outcomes = run_examples(model, prompting, task, scoring, task.examples)
-    else:
-        visits = _visit(model, prompting, task, scoring, watch)
-        seen = {o.example.id: o for o in track(visits, f"{model.name} on {task.name}", len(task.examples))}
-        outcomes = [seen[example.id] for example in task.examples if example.id in seen]
+    outcomes = run_examples(model, prompting, task, scoring, task.examples)
     if cuts := describe_cuts(generation for outcome in outcomes for generation in outcome.generations):
         log.warning("%s: the server of %s %s.", task.name, model.name, cuts)
     return as_run(model, prompting, task, scoring, outcomes, model.generated - generated_before)
@@ -88,14 +74,3 @@ def dialogues(
         return scoring.dialogues(model, prompting, examples)
     requests, repeats = build_requests(prompting, task, examples), prompting.repeats
     return (one_round(requests[start : start + repeats]) for start in range(0, len(requests), repeats))
-
-
-def _visit(model: Model, prompting: Prompting, task: Task, scoring: Scoring, watch: Watch) -> Iterator[Outcome]:
-    # Whole steps, so that what is seen does not depend on which answers come back first.
-    order = random.Random(task.policy.seed).sample(task.examples, len(task.examples))
-    step = max(_EXAMPLES_BETWEEN_LOOKS, int(model.spec.options.get("concurrency") or 0))
-    for start in range(0, len(order), step):
-        outcomes = run_examples(model, prompting, task, scoring, order[start : start + step], quiet=True)
-        yield from outcomes
-        if watch(outcomes):
-            return

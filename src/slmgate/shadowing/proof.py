@@ -15,6 +15,8 @@ Mask = NDArray[np.bool_]
 
 OVERALL_SHARE = 0.4  # of `max_false_block`; the other critical rows share the rest
 
+_PLAUSIBLE = (-1.28, -0.52, 0.0, 0.52, 1.28)  # equally likely errors of an estimate, in standard errors
+
 
 def block_alpha(max_false_block: float, others: int | None = None) -> float:
     """The chance of a false block for the overall score, or for one of so many `others` critical rows."""
@@ -117,14 +119,18 @@ class Proof:
         return max(lo, -1.0), min(hi, 1.0)
 
     def rows_needed(self) -> int | None:
-        """About how many rows beyond the settled ones a verdict takes, if the labels go on as they began."""
-        known = self.worst[: self.settled]
+        """About how many rows beyond the settled ones a verdict takes: the median over the gains that are plausible."""
         differ = (self.worst != 0) | (self.best != 0)
         rate = (differ.sum() + 0.5) / (len(differ) + 1)
+        worst, best = self.worst[: self.settled], self.best[: self.settled]
         # A few imagined wins and losses keep the first labels from swinging the estimate.
-        outcomes = np.concatenate([known[differ[: self.settled]], [-1.0, 1.0] * 4])
-        values = np.append(outcomes, 0.0)
-        shares = np.append(np.full(len(outcomes), rate / len(outcomes)), 1 - rate)
-        to_pass = draws_needed(values, shares, -self.max_drop, PASS_ALPHA, -self.span, known)
-        to_block = draws_needed(-values, shares, self.max_drop, self.alpha, -self.span, -self.best[: self.settled])
-        return min(filter(None, [to_pass, to_block]), default=None)
+        seen = np.concatenate([worst[differ[: self.settled]], [-1.0, 1.0] * 8])
+        values, counts = np.unique(seen.round(2), return_counts=True)
+        needs = []
+        for z in _PLAUSIBLE:
+            tilted = counts * np.exp(z * values / (seen.std() * np.sqrt(len(seen))))
+            draws, shares = np.append(values, 0.0), np.append(rate * tilted / tilted.sum(), 1 - rate)
+            to_pass = draws_needed(draws, shares, -self.max_drop, PASS_ALPHA, -self.span, worst)
+            to_block = draws_needed(-draws, shares, self.max_drop, self.alpha, -self.span, -best)
+            needs.append(min(to_pass or np.inf, to_block or np.inf))
+        return int(middle) if np.isfinite(middle := np.median(needs)) else None

@@ -78,7 +78,7 @@ class Visit:
 
     def _generate(self, model: Model, numbers: Sequence[int]) -> list[Generation]:
         task, requests = self.work.task, self._requests(model, numbers)
-        if model.unanswered(requests):
+        if not self.residence.together and model.unanswered(requests):
             self.residence.use(model)
         generations = model.generate(requests, quiet=True)
         foreign = model.other_questions(task, [task.examples[number] for number in numbers])

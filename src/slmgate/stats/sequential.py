@@ -91,18 +91,3 @@ def draws_needed(
 def draws_to_prove(max_drop: float, churn: float) -> int | None:
     """About how many inputs prove an equal model, if the share `churn` of them are wins or losses."""
     return draws_needed([-1, 0, 1], [churn / 2, 1 - churn, churn / 2], -max_drop, PASS_ALPHA)
-
-
-class Wager:
-    """Bets on one difference at a time that the drop is more than `max_drop`."""
-
-    def __init__(self, max_drop: float, alpha: float) -> None:
-        self._max_drop = max_drop
-        self._goal = np.log(len(_STAKES) / alpha)
-        self._log_wealth = np.zeros(len(_STAKES))
-        self.won = False
-
-    def observe(self, difference: float) -> None:
-        """Takes one example's difference, in [-1, 1] and negative for a loss."""
-        self._log_wealth += _log_payoffs(-difference, self._max_drop, -1.0)
-        self.won = self.won or bool(np.logaddexp.reduce(self._log_wealth) >= self._goal)
