@@ -20,12 +20,13 @@ from slmgate.settings import Place
 
 # The weights of SmolLM2-135M that each token meets, and those that each row of logits meets.
 LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
-SIZES = {"hidden_size": 512, "intermediate_size": 1536, "head_dim": 64, "num_attention_heads": 8}
+# Two layers, as wide as those of a real model of 350M parameters.
+SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 64, "num_attention_heads": 16}
 ARCHITECTURES = {
     "gemma3": {},
     "gemma4": {"global_head_dim": 64},
-    "gpt_oss": {"intermediate_size": 512},
-    "granitemoehybrid:mamba": {"shared_intermediate_size": 1536, "mamba_d_head": 128, "mamba_d_state": 32},
+    "gpt_oss": {"intermediate_size": 1024},
+    "granitemoehybrid:mamba": {"shared_intermediate_size": 3072, "mamba_d_head": 256, "mamba_d_state": 32},
     "lfm2": {},
     "phi3:longrope": {"head_dim": 8, "original_max_position_embeddings": 4000},
     "qwen3_5": {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
@@ -68,19 +69,19 @@ def rate():
 def architectures():
     """Random weights, and prompts that share nothing. No answer ends early, which is the best case for `generate`."""
     tickets = make_tickets(32, seed=0)
-    requests = [ask(f"{n} {ticket['input']}"[: 30 + 37 * n % 90], max_tokens=24) for n, ticket in enumerate(tickets)]
+    requests = [ask(f"{n} {ticket['input']}"[: 30 + 37 * n % 90], max_tokens=16) for n, ticket in enumerate(tickets)]
     tokenizer = tiny_tokenizer()
 
     def generate(model):
         for batch in (requests[:16], requests[16:]):
             prompts = [request.messages[0]["content"] for request in batch]
             inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
-            for tokens in model.generate(**inputs, max_new_tokens=24, do_sample=False)[:, inputs.input_ids.shape[1] :]:
+            for tokens in model.generate(**inputs, max_new_tokens=16, do_sample=False)[:, inputs.input_ids.shape[1] :]:
                 yield tokenizer.decode([token for token in tokens.tolist() if token > 1])
 
     table("architecture", "path", "slmgate, s", "`generate`, batch 16, s", "times as fast", "equal outputs")
     for name, changes in ARCHITECTURES.items():
-        model = tiny_model(name, **SIZES | {"initializer_range": 0.05} | changes)
+        model = tiny_model(name, **SIZES | {"initializer_range": 0.04} | changes)
         with borrowed(model, tokenizer, replace(tiny_identity(), settings=borrowed_settings(model))) as loaded:
             own, outputs = seconds(texts, loaded, requests)
         peer, expected = seconds(list, generate(model))

@@ -122,6 +122,13 @@ def test_forced_tokens_take_no_step_and_change_no_output(temperature, monkeypatc
     assert quick_steps < 10 < 50 < slow_steps
 
 
+def test_a_timed_request_takes_a_step_for_every_token_and_reuses_a_prefix_unless_it_is_cold():
+    model, request = loaded(engine := Counting("any")), ask("p" * 20, grammar='root ::= "all forced"')
+    first = model.time(request, cold=True)
+    assert engine.steps == first.completion_tokens == len("all forced")
+    assert [model.time(request, cold).cached_tokens for cold in (False, True)] == [19, 0]
+
+
 def test_a_failed_run_leaves_nothing_behind():
     model, requests = loaded(Counting("any")), [ask("one"), ask("two")]
     with pytest.raises(ConfigError, match="grammar cannot constrain"):

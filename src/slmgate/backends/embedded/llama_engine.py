@@ -49,7 +49,8 @@ class LlamaEngine:
         self._context: Any = None
         self._capacity: Capacity | None = None
         recurrent = llama.llama_model_is_recurrent(self._model) or llama.llama_model_is_hybrid(self._model)
-        self.reuse: Reuse = "whole" if recurrent else "any"
+        # llama.cpp may overwrite the keys that have left a sliding window, so such a sequence cannot be rewound either.
+        self.reuse: Reuse = "whole" if recurrent or llama.llama_model_n_swa(self._model) > 0 else "any"
         self.reset(1, settings["context"])
 
     def encode(self, text: str) -> list[int]:

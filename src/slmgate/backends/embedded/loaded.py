@@ -32,7 +32,8 @@ class Decoder(Prompter):
         started = time.perf_counter()
         if (job := self._job(0, request, self.render(request))) is None:
             return None
-        (done,) = self._run([self._generating(job)], 1)
+        # Skipping forced tokens would report a decoding speed that the model does not have.
+        (done,) = self._run([self._generating(job, skips_forced=False)], 1)
         first, last = done.first_token_at - started, time.perf_counter() - started
         return Timing(first, last, len(job.prompt), len(done.completion.tokens), done.cached_tokens)
 
@@ -47,12 +48,12 @@ class Decoder(Prompter):
         return np.concatenate(done.rows)
 
     def _complete(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, Generation]]:
-        works = {self._generating(job): job for job in jobs}
+        works = {self._generating(job, skips_forced=True): job for job in jobs}
         for done in self._run(list(works), self.identity.settings["concurrency"]):
             yield works[done], done.completion.generation(done.started)
 
-    def _generating(self, job: Job) -> Generating:
-        return Generating(job.prompt, Completion(self._grammars, job.request, job.room))
+    def _generating(self, job: Job, *, skips_forced: bool) -> Generating:
+        return Generating(job.prompt, Completion(self._grammars, job.request, job.room), skips_forced=skips_forced)
 
 
 class Loaded(Decoder):

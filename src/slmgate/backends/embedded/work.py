@@ -29,15 +29,19 @@ class Work:
 
 
 class Generating(Work):
-    def __init__(self, prompt: list[int], completion: Completion) -> None:
+    """Writes an answer. With `skips_forced`, tokens that a grammar forces are fed along with the one before them."""
+
+    def __init__(self, prompt: list[int], completion: Completion, *, skips_forced: bool) -> None:
         super().__init__(list(prompt), len(prompt) - 1, len(prompt) + completion.room)
         self.completion = completion
         self.first_token_at = 0.0
         self._prompt_length = len(prompt)
+        self._skips_forced = skips_forced
 
     def read(self, logits: Logits, position: int) -> None:
         self.completion.extend(logits[-1])
-        self.completion.extend_forced()
+        if self._skips_forced:
+            self.completion.extend_forced()
         self.first_token_at = self.first_token_at or time.perf_counter()
         if not self.completion.finish_reason:
             self.tokens += self.completion.tokens[len(self.tokens) - self._prompt_length :]
