@@ -24,7 +24,6 @@ from slmgate.stats.formula import Formula
 
 SIZE = 20_000
 TRIALS = 400
-CLUSTER = 5
 
 
 def zipf(draws, classes, skew):
@@ -100,18 +99,18 @@ def population(case, size):
     return Population(Formula(scorer.corpus_metrics()[metric]), examples, old, new)
 
 
-def coverage(case, n, trials=TRIALS, size=SIZE, *, cluster=1):
-    """The share of intervals that hold the truth, and their mean width. A cluster is copies of one example."""
+def coverage(case, n, trials=TRIALS, size=SIZE):
+    """The share of intervals that hold the truth, and their mean width."""
     formula, _, old, new = population(case, size)
 
-    def measured(places, clusters=None):
+    def measured(places):
         sides = ([side[place].counts for place in places] for side in (old, new))
-        return measure(formula, Counts.of(*sides), clusters, by_class=False)[0]
+        return measure(formula, Counts.of(*sides), by_class=False)[0]
 
     whole = measured(range(size))
     truth, rng = whole.candidate - whole.baseline, np.random.default_rng(0)
-    samples = (rng.integers(size, size=n // cluster).repeat(cluster) for _ in range(trials))
-    intervals = [measured(places, np.arange(n) // cluster).estimate() for places in samples]
+    samples = (rng.integers(size, size=n) for _ in range(trials))
+    intervals = [measured(places).estimate() for places in samples]
     return np.mean([one.lo <= truth <= one.hi for one in intervals]), np.mean([one.hi - one.lo for one in intervals])
 
 
@@ -137,11 +136,10 @@ def seconds_to_compare(case, size=SIZE):
 
 
 def main(trials=TRIALS, size=SIZE):
-    print(f"| population | metric | n = 100 | 300 | 1,000 | 500 in clusters of 5 | CPU seconds for {size:,} |")
-    print("|---|---|---|---|---|---|---|")
+    print(f"| population | metric | n = 100 | 300 | 1,000 | CPU seconds for {size:,} |")
+    print("|---|---|---|---|---|---|")
     for case, (_, metric, _) in CASES.items():
         found = [coverage(case, n, trials, size) for n in (100, 300, 1000)]
-        found.append(coverage(case, 500, trials, size, cluster=CLUSTER))
         cells = " | ".join(f"{share:.1%} (±{50 * width:.1f})" for share, width in found)
         print(f"| {case} | `{metric}` | {cells} | {seconds_to_compare(case, size):.1f} |", flush=True)
 
