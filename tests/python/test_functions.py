@@ -187,3 +187,16 @@ def test_outputs_that_do_not_fit_the_examples_are_refused(rows):
         with pytest.raises(DataError, match=cause):
             only_run(outputs, rows)
     assert only_run({"e0": "WORD 0"}, rows).errors == 199
+
+
+def test_a_function_cannot_hide_its_wrong_answers_by_raising(rows):
+    assert not slmgate.gate(lambda messages: bad_in_german(messages) or 1 / 0, shout, data=rows)
+    assert not slmgate.gate(bad_in_german, shout, data=rows, scorer=lambda output, example: output[0] == "W")
+
+
+def test_functions_are_shadowed_and_traced(rows, jsonl):
+    traffic = jsonl("traffic.jsonl", [{"id": row["id"], "input": row["input"]} for row in rows])
+    labels = jsonl("labels.jsonl", [{"id": row["id"], "expected": row["expected"]} for row in rows])
+    assert slmgate.shadow(bad_in_german, shout, traffic=traffic, labels=labels, scorer="exact").decision == "block"
+    traced = slmgate.trace(shout, lambda messages: shout(messages), bad_in_german, data=rows)
+    assert (traced.first_bad, traced.passed) == ("bad_in_german", False)

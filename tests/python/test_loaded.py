@@ -84,3 +84,14 @@ def test_whatever_changes_the_outputs_changes_the_identity(project):
 def test_a_model_without_a_tokenizer_says_how_to_give_one(rows):
     with pytest.raises(UsageError, match=r"\(model, tokenizer\)"):
         slmgate.run(tiny_model("llama"), data=rows)
+
+
+def test_an_adapter_is_gated_against_its_base_and_never_against_itself(rows):
+    base, tokenizer = tiny_model("llama"), tiny_tokenizer()
+    untuned = outputs((base, tokenizer), rows)
+    tuned = with_lora(base).requires_grad_(False)
+    with pytest.raises(UsageError, match="adapter=False"):
+        slmgate.gate((tuned, tokenizer), (base, tokenizer), data=rows)
+    assert outputs(slmgate.LoadedModel(tuned, tokenizer, adapter=False), rows) == untuned
+    assert outputs((tuned, tokenizer), rows) != untuned
+    assert not any(parameter.requires_grad for parameter in tuned.parameters())

@@ -97,12 +97,12 @@ def test_a_project_serves_several_calls(rows):
     assert {one.slice for one in project.plan().slices if one.critical} == {"overall", "lang:de"}
 
 
-def test_a_function_with_a_version_is_promoted_and_then_is_the_baseline(rows):
-    better = slmgate.FunctionModel(old, version="2")
+@pytest.mark.parametrize("better", [slmgate.FunctionModel(old, version="2"), [f"WORD {i}" for i in range(200)]])
+def test_a_pinned_value_is_promoted_and_then_is_the_baseline(rows, better):
     slmgate.gate(better, new, data=rows).require()
-    slmgate.promote(better)
+    lock = slmgate.promote(better, config={"tasks": {"data": {"data": rows}}})
     decision = slmgate.gate(new, data=rows)
-    assert (decision.decision, decision.baseline.model) == ("block", "old")
+    assert (decision.decision, decision.baseline.model) == ("block", lock.model)
 
 
 def test_the_public_names_need_no_heavy_library():

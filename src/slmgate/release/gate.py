@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple, Unpack
 
+from slmgate.config.arguments import verb
 from slmgate.gating.decide import decide
 from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair
@@ -16,7 +16,7 @@ from slmgate.release.runtimes import check_runtimes
 from slmgate.release.trial import Trial
 from slmgate.results.decision import Decision
 from slmgate.runs.model import Model
-from slmgate.runs.options import RunOptions
+from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
 
 
@@ -27,9 +27,10 @@ class GateResult(NamedTuple):
     pairs: list[Pair]
 
 
+@verb
 def gate(
-    model: str | Path,
-    baseline: str | Path | None = None,
+    model: ModelLike,
+    baseline: ModelLike | None = None,
     *,
     critical: Sequence[str] = (),
     early_stop: bool = False,
@@ -40,13 +41,22 @@ def gate(
     """Decides whether a model may replace the baseline, and stores the decision in the ledger.
 
     Args:
-        model: The candidate: a name from the config, a source, a run id or a packed run.
+        model: The candidate: a name from the config, a source, a run id, a packed run, a function, a list or mapping of
+            outputs, or a loaded model.
         baseline: The baseline. By default it is the promoted model, or else the config's `gate.baseline`.
         critical: Slices that may block, beside those of the policy.
         early_stop: Whether to block as soon as a large drop is shown.
         early_pass: Whether also to pass as soon as every critical row has ruled out its tolerated drop.
         show_heldout: Whether the decision may quote held-out examples.
         options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> def grade(output, example):
+        ...     return output == example["expected"]
+        >>> decision = slmgate.gate(new, old, data=rows, scorer=grade, policy={"critical": ["lang:de"]})
+        >>> decision.decision, decision.passed
+        ('block', False)
+        >>> decision.save("report.html")
     """
     with Project(options) as project:
         candidate = project.model(model)

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.data.examples import Columns, read_examples, spelled
 from slmgate.data.loading import load_examples
 from slmgate.data.shapes import with_paths
@@ -21,6 +22,7 @@ from slmgate.results.decision import Change, Decision
 from slmgate.settings import suggest
 
 
+@verb
 def data_relabel(
     file: PathLike,
     *,
@@ -38,6 +40,11 @@ def data_relabel(
         columns: Where the file keeps the id and the gold, if not under the usual names.
         reading: The encoding, separator, sheet or header, where the file does not say them.
         config: The config file, beside which `datasets/` is kept.
+
+    Example:
+        >>> _ = slmgate.data_add("data.jsonl", name="words", heldout=0)
+        >>> slmgate.data_relabel("corrections.jsonl", name="words").version
+        2
     """
     path, draft = Path(file), _draft_of_existing(name, config)
     columns = replace(columns or Columns(), input=None, id=(columns and columns.id) or "id")
@@ -74,6 +81,7 @@ def _corrected(old: Example, correction: Example) -> Example:
     return old if digest(new) == digest(old) else replace(new, label_version=old.label_version + 1)
 
 
+@verb
 def data_incident(
     file: PathLike,
     *,
@@ -83,7 +91,21 @@ def data_incident(
     reading: Reading | None = None,
     config: PathLike | None = None,
 ) -> Published:
-    """Adds failing inputs, or the examples that got worse in a gate's decision, to the permanent incident slice."""
+    """Adds examples to a dataset's permanent `incident` slice, as its next version.
+
+    Args:
+        file: A file of failing inputs, or a decision's JSON, from which the examples that got worse are taken.
+        name: The dataset's name.
+        task: The task to take from a decision that has several.
+        columns: Where the file keeps the id, input, gold and slices, if not under the usual names.
+        reading: The encoding, separator, sheet or header, where the file does not say them.
+        config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> _ = slmgate.data_add("data.jsonl", name="words", heldout=0)
+        >>> slmgate.data_incident("incident.jsonl", name="words").version
+        2
+    """
     path, draft = Path(file), _draft_of_existing(name, config)
     examples = {example.id: example for example in draft.previous.examples}
     first = next(read_rows(path, reading or Reading()), None)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from msgspec.structs import replace
 
+from slmgate.config.arguments import verb
 from slmgate.config.loading import load_config
 from slmgate.data.robustness import holding
 from slmgate.data.variants import source_id
@@ -28,8 +29,20 @@ if TYPE_CHECKING:
     from slmgate.stats.corpus import Measured
 
 
+@verb
 def run(*models: ModelLike, **options: Unpack[RunOptions]) -> RunReport:
-    """Runs each model on the work, and ranks them if there are several."""
+    """Runs each model on the work, and ranks them if there are several.
+
+    Args:
+        models: Models of any kind that `gate` takes.
+        options: What to run, and how. See `RunOptions`.
+
+    Example:
+        >>> slmgate.run(old, new, data=rows)
+        <RunReport old on data=1.000, new on data=0.750>
+    """
+    if not models:
+        raise UsageError("Name at least one model to run.")
     with Project(options) as project:
         tasks, opened = project.tasks, list(dict.fromkeys(map(project.model, models)))
         project.check(opened)
@@ -50,6 +63,7 @@ def _ranking(project: Project, runs: list[Run]) -> Iterator[Rank]:
         yield from rank([run for run in runs if run.task == task.name], policy_of(project, task))
 
 
+@verb
 def show(
     run: str, *, examples: Sequence[str] = (), show_heldout: bool = False, config: str | Path | None = None
 ) -> RunDetail | Decision:
@@ -60,6 +74,11 @@ def show(
         examples: The ids of the run's examples to return. By default, those that did not get a full score.
         show_heldout: Whether to return held-out examples too.
         config: The config file, if it is not slmgate.yaml in this folder or above.
+
+    Example:
+        >>> run_id = slmgate.run("next").runs[0].id
+        >>> [example.id for example in slmgate.show(run_id).examples[:2]]
+        ['e1', 'e5']
     """
     with Store(load_config(config).store_folder) as store:
         if not (examples or store.find_run(run)):

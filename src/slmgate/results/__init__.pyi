@@ -63,6 +63,12 @@ from .runs import RunReport as RunReport
 from .runs import RunSummary as RunSummary
 from .runs import ShownExample as ShownExample
 from .runs import SliceScore as SliceScore
+from .shadow import Differing as Differing
+from .shadow import Floor as Floor
+from .shadow import Setup as Setup
+from .shadow import Shadow as Shadow
+from .shadow import Transition as Transition
+from .sweep import Confirmation as Confirmation
 from .sweep import Rung as Rung
 from .sweep import Sweep as Sweep
 from .trace import Cause as Cause

@@ -63,6 +63,10 @@ class RunSummary(Result, frozen=True, kw_only=True):
 
     _main_table = "slices"
 
+    def _facts(self) -> dict[str, str]:
+        shown = {name: repr(getattr(self, name)) for name in ("id", "model", "task", "n", "errors")}
+        return shown | ({"score": f"{self.metrics['score']:.3f}"} if "score" in self.metrics else {})
+
 
 class RunReport(Check, frozen=True, kw_only=True):
     format: int = 1

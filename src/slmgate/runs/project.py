@@ -92,7 +92,7 @@ class Project:
         return {**own, "config": self.config, **arguments}
 
     def __repr__(self) -> str:
-        return f"<Project in {self.config.root}, with the options {', '.join(self.options) or 'of its config'}>"
+        return f"<Project in {self.config.root}>"
 
     def __enter__(self) -> Self:
         return self

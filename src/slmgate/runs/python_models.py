@@ -35,14 +35,24 @@ def open_python_model(project: "Project", value: object, name: str | None, other
     backend = _backend(project, _with_settings(value, given.options, place))
     identity = backend.identity()
     for other in others:
-        if isinstance(backend, Function) and isinstance(other.backend, Function) and backend.clashes(other.backend):
-            raise UsageError(f"Two functions have the name {backend.name} and the same version. Give each its own.")
+        _check_apart(backend, other.backend)
     taken = {*project.config.models, *(other.name for other in others)}
     names = (backend.name + f" ({number})" * (number > 1) for number in count(1))
     name = name or next(free for free in names if free not in taken)
     # Where weights are unknown, the source stands for the model. So it is never just a name, which others may share.
     spec = replace(given, source=f"{PYTHON}:{identity.sha256[:32]}", backend=PYTHON, unpinned=True, options={})
     return Model(name, spec, place, project.store, lambda *_: cast(Backend, backend))
+
+
+def _check_apart(one: object, other: object) -> None:
+    """Two models that are one in disguise would always pass."""
+    if isinstance(one, Function) and isinstance(other, Function) and one.clashes(other):
+        raise UsageError(f"Two functions have the name {one.name} and the same version. Give each its own.")
+    if isinstance(one, InMemory) and isinstance(other, InMemory) and (one.wraps(other) or other.wraps(one)):
+        raise UsageError(
+            "PEFT has put the adapter into the base model itself, so both models would run with it. "
+            "For the base, pass `slmgate.LoadedModel(peft_model, tokenizer, adapter=False)`."
+        )
 
 
 def _with_settings(value: object, settings: dict[str, Any], place: Place) -> object:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from slmgate.backends.base import Backend, traits_of
 from slmgate.backends.served.settings import is_url
 from slmgate.config.spec import Config, ModelSpec
+from slmgate.config.values import PYTHON
 from slmgate.errors import UsageError
 from slmgate.plugins import load_plugin, plugin_names
 from slmgate.settings import Place, convert, suggest
@@ -50,6 +51,8 @@ def _backend_of(source: str, place: Place) -> str:
 
 
 def takes_option(spec: ModelSpec, place: Place, option: str) -> bool:
+    if spec.backend == PYTHON:  # A Python value gets its settings when it is passed.
+        return False
     return option in load_plugin("backend", str(spec.backend), place / "backend").Settings.__struct_fields__
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, Unpack
 
+from slmgate.config.arguments import verb
 from slmgate.devices.agreement import first_differences
 from slmgate.errors import UsageError
 from slmgate.records import SCORE, Run
@@ -24,6 +25,7 @@ from slmgate.tracing.steps import Step, Tracer
 _DIFFERENCES_SHOWN = 3
 
 
+@verb
 def trace(
     *models: ModelLike,
     critical: Sequence[str] = (),
@@ -39,10 +41,13 @@ def trace(
         llama_cpp: Your own llama.cpp checkout, for the stages that have to be built again.
         show_heldout: Whether the result may quote held-out examples.
         options: The work to run, as for `gate`.
+
+    Example:
+        >>> slmgate.trace("prod", "fixed", "next").first_bad
+        'next'
     """
     if not models:
         raise UsageError("Name the stages in order, or one model that `slmgate build` made.")
-    critical = [critical] if isinstance(critical, str) else critical
     with Project(options) as project:
         check_policy(project, critical)
         chain = [project.model(model) for model in models]

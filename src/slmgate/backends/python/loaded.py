@@ -1,7 +1,7 @@
 """A transformers or PEFT model that the caller has loaded."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import PurePath
@@ -45,6 +45,7 @@ class LoadedModel:
         model: The model. Each call hashes its tensors again, so you can go on training it between calls.
         tokenizer: Its tokenizer. The default is the one in the folder or Hub repository that the model came from.
         name: The name in reports.
+        adapter: Whether a PEFT model runs with its adapter. With False it is its base, with no second copy in memory.
         settings: Any of the model keys `chat_template`, `template_args`, `context`, `threads`, `concurrency` and
             `batch_tokens`.
 
@@ -58,11 +59,14 @@ class LoadedModel:
     tokenizer: Any = None
     _: KW_ONLY
     name: str | None = None
+    adapter: bool = True
     settings: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not is_loaded_model(self.model):
             raise UsageError(f"LoadedModel needs a transformers or PEFT model, not a {type(self.model).__name__}.")
+        if not (self.adapter or is_a(unwrapped(self.model), "PeftModel")):
+            raise UsageError("`adapter=False` needs a PeftModel.")
         if not unwrapped(self.model).can_generate():
             raise UsageError(f"A {type(self.model).__name__} cannot generate text. Wrap it in a function.")
 
@@ -75,7 +79,8 @@ class InMemory:
     def __init__(self, loaded: LoadedModel, concurrency: int | None = None) -> None:
         self._model = unwrapped(loaded.model)
         origin = PurePath(self._model.name_or_path).name or type(self._model).__name__
-        self.name = loaded.name or f"{origin} in memory"
+        self._with_adapter = loaded.adapter
+        self.name = loaded.name or f"{origin} {'in memory' if loaded.adapter else 'without its adapter'}"
         self._place = Place(keys=(self.name,))
         given = ({"concurrency": concurrency} if concurrency else {}) | loaded.settings
         self._settings = convert({**given, "source": self.name}, EmbeddedSettings, self._place)
@@ -92,7 +97,8 @@ class InMemory:
 
         settings = self._settings
         chosen = {key: getattr(settings, key) for key in ("context", "threads", "concurrency", "batch_tokens")}
-        hashes = model_hashes(self._model, self._tokenizer)
+        with self._adapter_as_asked():
+            hashes = model_hashes(self._model, self._tokenizer)
         libraries = ["transformers", "torch", "tokenizers", "llguidance", *["peft"] * bool(hashes["adapter_sha256"])]
         template = self._template.get("default") if isinstance(self._template, dict) else self._template
         return Identity(
@@ -124,10 +130,26 @@ class InMemory:
     def close(self) -> None:
         pass
 
-    def _borrowed(self) -> "AbstractContextManager[Decoder]":
+    def wraps(self, other: "InMemory") -> bool:
+        """Whether this is a PEFT model that was made from the other, and so has put its adapter into it."""
+        return hasattr(self._model, "get_base_model") and self._model.get_base_model() is other._model
+
+    @contextmanager
+    def _borrowed(self) -> "Iterator[Decoder]":
         from slmgate.backends.embedded.borrowed import borrowed
 
-        return borrowed(self._model, self._tokenizer, self._identity)
+        identity = self._identity
+        with self._adapter_as_asked(), borrowed(self._model, self._tokenizer, identity) as decoder:
+            yield decoder
+
+    @contextmanager
+    def _adapter_as_asked(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if not self._with_adapter:
+                for parameter in self._model.parameters():  # PEFT makes an adapter trainable when it switches it on.
+                    undo.callback(parameter.requires_grad_, parameter.requires_grad)
+                undo.enter_context(self._model.disable_adapter())
+            yield
 
 
 def _own_tokenizer(model: Any) -> Any:
