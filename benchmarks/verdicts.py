@@ -2,6 +2,7 @@
 
 import sys
 
+from support import gate_rates
 from support import simulations as sim
 
 
@@ -40,11 +41,27 @@ def clusters():
 
 
 def blocks():
+    suites = {
+        "1 task, 20 critical slices of 60": (1, 20, 60, ("*",)),
+        "1 task, 100 critical slices of 40": (1, 100, 40, ("*",)),
+        "1 task, 20 slices of 60, none critical": (1, 20, 60, ()),
+        "12 tasks, each with 2 critical slices of 50": (12, 2, 50, ("*",)),
+    }
     rows = (
-        [f"{slices} of {size}", *(sim.block_rate(slices, size, rate, rate, 1_000) for rate in (0.05, 0.25))]
-        for slices, size in ((20, 60), (100, 40))
+        [name, *(gate_rates.false_block_rate(*shape, rate, 1_000, critical) for rate in (0.05, 0.25))]
+        for name, (*shape, critical) in suites.items()
     )
-    table("Blocks of an equal model, 1,000 trials", ["critical slices", "5% lost and gained", "25%"], rows)
+    table("Blocks of an equal model with every guard on, 1,000 trials", ["suite", "5% lost and gained", "25%"], rows)
+
+
+def passes():
+    sizes = (50, 100, 200, 500)
+    for guarded, policy in ((False, "the default policy"), (True, "init's policy")):
+        rows = (
+            [f"{drop * 100:.0f} points", *(gate_rates.exit_0_rate(n, drop, guarded, 4_000) for n in sizes)]
+            for drop in (0, 0.05, 0.10, 0.20)
+        )
+        table(f"Exits of 0 under {policy}, 4,000 trials", ["true drop", *(f"n = {n}" for n in sizes)], rows)
 
 
 def early_pass():
@@ -74,7 +91,8 @@ def explanations():
 
 if __name__ == "__main__":
     sections = {
-        section.__name__: section for section in (binary, graded, clusters, blocks, early, early_pass, explanations)
+        section.__name__: section
+        for section in (binary, graded, clusters, blocks, passes, early, early_pass, explanations)
     }
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -18,7 +18,7 @@ from slmgate.errors import SlmgateError, UsageError
 
 RUNNER = """
 import json, sys
-print(json.dumps({"protocol": 1, "weights_sha256": "ab" * 32, "runtime": {"toy": "1"}}), flush=True)
+print(json.dumps({"slmgate": 1, "weights_sha256": "ab" * 32, "runtime": {"toy": "1"}}), flush=True)
 for line in sys.stdin:
     request = json.loads(line)
     harmed = "--harmful" in sys.argv or "harmful" in json.dumps(request["messages"])
@@ -42,7 +42,7 @@ def edit(team, project, jsonl):
     (project / "runner.py").write_text(RUNNER)
     source = f"{shlex.quote(sys.executable)} runner.py"
     jsonl("shots.jsonl", [{"input": "example 0", "expected": "yes"}])
-    cand = {"backend": "command", "source": source, "tasks": {"t": {"fewshot": "shots.jsonl"}}}
+    cand = {"backend": "command", "source": source, "timeout": 60, "tasks": {"t": {"fewshot": "shots.jsonl"}}}
     add_model(team, cand=cand)
     edits = {
         "flag": lambda: add_model(team, cand=cand | {"source": f"{source} --harmful"}),

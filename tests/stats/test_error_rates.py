@@ -1,6 +1,7 @@
 """The promised error rates, on fewer trials than benchmarks/verdicts.py takes."""
 
 import pytest
+from support import gate_rates
 from support import simulations as sim
 
 
@@ -25,9 +26,13 @@ def test_clustered_intervals_cover_where_plain_ones_do_not():
     assert with_key >= 0.93 > without
 
 
-@pytest.mark.parametrize(("slices", "size"), [(20, 60), (100, 40)])
-def test_an_equal_model_is_seldom_blocked(slices, size):
-    assert sim.block_rate(slices, size, 0.05, 0.05, trials=100) <= 0.10
+@pytest.mark.parametrize(("tasks", "slices", "size"), [(1, 20, 60), (1, 100, 40), (12, 2, 50)])
+def test_an_equal_model_is_seldom_blocked(tasks, slices, size):
+    assert gate_rates.false_block_rate(tasks, slices, size, 0.05, trials=100) <= 0.10
+
+
+def test_inits_policy_seldom_lets_a_ten_point_drop_through():
+    assert all(gate_rates.exit_0_rate(n, 0.10, guarded=True, trials=500) <= 0.04 for n in (50, 100))
 
 
 def test_a_large_drop_stops_early_and_one_within_tolerance_does_not():
