@@ -202,6 +202,11 @@ class Identity(Struct, frozen=True, kw_only=True):
     def sha256(self) -> str:
         return digest(hashed(self))
 
+    @property
+    def merged_weights_sha256(self) -> str | None:
+        """One hash for the weights with their adapter, so that two adapters on one base can be told apart."""
+        return digest([self.weights_sha256, self.adapter_sha256]) if self.adapter_sha256 else self.weights_sha256
+
 
 class Prompting(Struct, frozen=True, kw_only=True):
     """How a task's examples become requests. `fewshot` holds the shots as finished messages."""

@@ -29,6 +29,7 @@ MODULES = [
         "config.canary",
     ),
 ]
+OTHER_CLASSES = ["slmgate.data.examples.Columns", "slmgate.files.rows.Reading"]
 
 
 def facts():
@@ -44,18 +45,16 @@ def _functions():
 
 
 def _classes():
-    modules = [importlib.import_module(f"slmgate.{name}") for name in MODULES]
-    named = [
-        kind
-        for module in modules
-        for kind in vars(module).values()
-        if getattr(kind, "__module__", "") == module.__name__
-    ]
-    for kind in filter(inspect.isclass, [*named, slmgate.Columns, slmgate.Reading]):
-        if not kind.__name__.startswith("_"):
+    places = {}
+    for module in (importlib.import_module(f"slmgate.{name}") for name in MODULES):
+        own = {name: kind for name, kind in vars(module).items() if getattr(kind, "__module__", "") == module.__name__}
+        places |= {f"{module.__name__}.{name}": kind for name, kind in own.items() if not name.startswith("_")}
+    places |= {place: pkgutil.resolve_name(place) for place in OTHER_CLASSES}
+    for place, kind in places.items():
+        if inspect.isclass(kind):
             members = kind.__struct_encode_fields__ if issubclass(kind, msgspec.Struct) else vars(kind)
-            yield f"{kind.__module__}.{kind.__name__}"
-            yield from (f"{kind.__module__}.{kind.__name__}.{name}" for name in members if not name.startswith("_"))
+            yield place
+            yield from (f"{place}.{name}" for name in members if not name.startswith("_"))
 
 
 def _plugin_settings():

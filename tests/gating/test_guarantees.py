@@ -132,3 +132,12 @@ def test_the_advice_on_labels_holds_when_it_is_followed(worse, better, outcome):
     followed = decided(flips(n, round(worse * n / 500), round(better * n / 500)))
     assert advice[2] == outcome
     assert followed.proven if outcome == "rule out" else followed.decision == "block"
+
+
+def test_two_adapters_on_one_base_have_different_weights():
+    def side(adapter):
+        run = run_of("base", [Outcome(Example("e"), scores={"score": 1.0})])
+        return replace(run, manifest=replace(run.manifest, model=replace(run.manifest.model, adapter_sha256=adapter)))
+
+    decision = decision_of(side("ab"), side("cd"))
+    assert decision.baseline.weights_sha256 != decision.candidate.weights_sha256

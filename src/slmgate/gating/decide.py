@@ -114,7 +114,7 @@ def side_of(runs: Sequence[Run]) -> Side:
     identity = runs[0].manifest.model if runs[0].manifest else None
     return Side(
         model=runs[0].model,
-        weights_sha256=identity.weights_sha256 if identity else None,
+        weights_sha256=identity.merged_weights_sha256 if identity else None,
         pinned=identity.pinned if identity else None,
         runs=[run.id for run in runs if run.manifest],
         manifests={run.task: run.manifest for run in runs if run.manifest},

@@ -87,7 +87,7 @@ def _converted(
     )
     candidate = Side(
         model=model,
-        weights_sha256=identity.weights_sha256 if identity else None,
+        weights_sha256=identity.merged_weights_sha256 if identity else None,
         pinned=identity.pinned if identity else None,
         runs=[gated.run],
         manifests={task: manifest} if manifest else {},

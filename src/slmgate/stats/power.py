@@ -27,17 +27,18 @@ def examples_to_rule_out(max_drop: float, churn: float, drop: float = 0.0) -> in
 
     Here `churn` is the share of examples that change in all, with those of the `drop`.
     """
-    return _first(lambda n: _interval(n, churn, drop)[0] >= -max_drop, MOST_EXAMPLES)
+    return _first(lambda n: _interval(n, churn, drop, 0.5 if drop else 0)[0] >= -max_drop, MOST_EXAMPLES)
 
 
 def examples_to_confirm(churn: float, drop: float) -> int | None:
     """The size at which a slice with these rates gets an interval below zero."""
-    return _first(lambda n: _interval(n, churn, drop)[1] < 0, MOST_EXAMPLES)
+    return _first(lambda n: _interval(n, churn, drop, -0.5)[1] < 0, MOST_EXAMPLES)
 
 
-def _interval(n: int, churn: float, drop: float) -> tuple[float, float]:
+def _interval(n: int, churn: float, drop: float, rounding: float) -> tuple[float, float]:
+    """Real counts are whole numbers. `rounding` adds so many losses, and takes as many gains away."""
     gain = max(churn - drop, 0) / 2
-    return tango(n * (gain + drop), n * gain, n)
+    return tango(min(max(n * (gain + drop) + rounding, 0), n), max(n * gain - rounding, 0), n)
 
 
 def examples_to_detect(drop: float, max_drop: float, churn: float, alpha: float) -> int | None:
