@@ -112,12 +112,12 @@ def _objection(candidate: Candidate, entry: Entry, name: str) -> str | None:
     """Why this task of this entry does not show that the model, as it is now, may replace the baseline."""
     gated = entry.tasks[name]
     task = candidate.task_now(gated)
-    if not candidate.is_against_baseline(entry, name):
-        return f"it was gated against {entry.baseline}, which is not the current baseline"
     if gated.overridden or (name in candidate.project.config.tasks and gated.work and "task" not in gated.work):
         return "it was gated with --data, --scorer or --max-tokens in place of the task's own"
     if not candidate.has_same_prompt(gated):
         return "its prompt, few-shot examples or decoding have changed since it was gated"
+    if not candidate.is_against_baseline(entry, name):
+        return f"it was gated against {entry.baseline}, which is not the current baseline"
     if gated.shortened and not entry.proven:
         return f"it was gated on only {gated.n:,} examples, which do not rule out a drop"
     if any(reason.level == "inconclusive" and reason.task in (None, name) for reason in entry.reasons):
@@ -139,7 +139,7 @@ def _lock(candidate: Candidate, passes: dict[str, Entry]) -> Lock:
     gated = {name: manifests[run].prompting for name, run in zip(passes, runs, strict=True) if run in manifests}
     return Lock(
         model=model.name,
-        weights_sha256=identity.weights_sha256,
+        weights_sha256=identity.merged_weights_sha256,
         pinned=identity.pinned,
         fingerprint=fingerprint(model),
         files_fingerprint=files_fingerprint(identity),

@@ -62,7 +62,10 @@ def _only(log: Log, task: str) -> Log:
 
 def _by_task(log: Log) -> dict[str, Run]:
     runs = {run.task: run for run in log.runs}
-    if len(runs) < len(log.runs) or len({run.manifest.model.merged_weights_sha256 for run in log.runs if run.manifest}) > 1:
+    if (
+        len(runs) < len(log.runs)
+        or len({run.manifest.model.merged_weights_sha256 for run in log.runs if run.manifest}) > 1
+    ):
         listed = some([f"{run.id} ({run.model} on {run.task})" for run in log.runs])
         raise UsageError(f"These runs are not one model with one run to a task. Name one of them by id: {listed}.")
     return runs
