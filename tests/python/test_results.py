@@ -99,9 +99,10 @@ def test_a_project_serves_several_calls(rows):
 
 @pytest.mark.parametrize("better", [slmgate.FunctionModel(old, version="2"), [f"WORD {i}" for i in range(200)]])
 def test_a_pinned_value_is_promoted_and_then_is_the_baseline(rows, better):
-    slmgate.gate(better, new, data=rows).require()
-    lock = slmgate.promote(better, config={"tasks": {"data": {"data": rows}}})
-    decision = slmgate.gate(new, data=rows)
+    project = slmgate.Project(task={"name": "words", "data": rows})
+    project.gate(better, new).require()
+    lock = slmgate.promote(better, config=project.config)
+    decision = project.gate(new)
     assert (decision.decision, decision.baseline.model) == ("block", lock.model)
 
 

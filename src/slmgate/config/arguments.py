@@ -9,6 +9,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin
 
+from slmgate.config.spec import Config
 from slmgate.errors import UsageError
 from slmgate.settings import suggest
 
@@ -55,7 +56,7 @@ def _argument(parameter: inspect.Parameter, value: Any) -> Any:
     name, kind = parameter.name, parameter.annotation
     if parameter.kind is parameter.VAR_POSITIONAL:
         return tuple(_checked(name, kind, item) for item in value)
-    if parameter.kind is parameter.VAR_KEYWORD or (name == "config" and isinstance(value, Mapping)):
+    if parameter.kind is parameter.VAR_KEYWORD or (name == "config" and isinstance(value, Mapping | Config)):
         return value
     if value is None and parameter.default in (None, ()):
         return parameter.default
