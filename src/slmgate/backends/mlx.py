@@ -12,6 +12,7 @@ from slmgate.backends.checkpoint import Checkpoint, find_checkpoint, read_json
 from slmgate.backends.embedded.backend import ENGINE_VERSION, Embedded, EmbeddedSettings, choose_template
 from slmgate.backends.embedded.hardware import find_gpu, versions
 from slmgate.backends.hub import locate
+from slmgate.backends.served.settings import is_url
 from slmgate.errors import DataError
 from slmgate.files.digests import matching
 from slmgate.records import Identity
@@ -27,8 +28,10 @@ class MlxSettings(EmbeddedSettings, frozen=True, kw_only=True):
     adapter: str | None = None
 
 
-def _is_mlx(_source: str, path: Path) -> bool:
+def _is_mlx(source: str, path: Path) -> bool:
     """An unquantized MLX folder is also a valid checkpoint, so it is claimed only if `build` made it for MLX."""
+    if is_url(source):
+        return False
     config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
     quantized = isinstance(config.get("quantization"), dict) and "group_size" in config["quantization"]
     return quantized or BUILT_FOR_MLX.items() <= config.items() or (path / _ADAPTER).is_file()

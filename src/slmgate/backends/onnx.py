@@ -12,6 +12,7 @@ from slmgate.backends.embedded.backend import ENGINE_VERSION, Embedded, Embedded
 from slmgate.backends.embedded.hardware import versions
 from slmgate.backends.hub import locate
 from slmgate.backends.onnx_file import onnx_files, onnx_sha256, read_onnx
+from slmgate.backends.served.settings import is_url
 from slmgate.errors import ConfigError, DataError
 from slmgate.files.digests import TOKENIZER_FILES, WEIGHT_FILES, folder_sha256, matching
 from slmgate.records import Identity
@@ -35,6 +36,8 @@ class OnnxModel(Struct, frozen=True):
 
 def is_onnx(source: str, path: Path) -> bool:
     """A folder that also holds a checkpoint's weights is a checkpoint."""
+    if is_url(source):
+        return False
     if path.is_dir():
         return bool(matching(path, _GRAPHS)) and not matching(path, WEIGHT_FILES)
     return source.lower().endswith(".onnx")
@@ -63,7 +66,8 @@ class Onnx(Embedded):
     def _model(self) -> OnnxModel:
         if not (path := self.place.path(self.settings.source)).exists():
             raise DataError(f"{path}: no such file or folder.")
-        return find_onnx(path, locate(self.settings.tokenizer, self.place) if self.settings.tokenizer else None)
+        tokenizer = self.settings.tokenizer
+        return find_onnx(path, locate(tokenizer, self.place, self.settings.revision) if tokenizer else None)
 
     def files(self) -> OnnxModel:
         return self._model

@@ -71,7 +71,7 @@ class _Lineage(NamedTuple):
 
 
 def _record_of(path: Path) -> Build | None:
-    return read_record(path.parent if path.suffix == ".onnx" else path)
+    return read_record(path.parent if path.suffix == ".onnx" and path.is_file() else path)
 
 
 def _source_of(record: Build) -> tuple[str, Source]:

@@ -112,7 +112,7 @@ def collect(model_file: Path, texts: list[str], target: Path) -> None:
 def _chunks(llama: Any, model: Any, texts: list[str]) -> list[list[int]]:
     vocabulary, room, chunks = llama.llama_model_get_vocab(model), _MOST_TOKENS, []
     for data in map(str.encode, texts):
-        buffer = (llama.llama_token * (len(data) + 8))()
+        buffer = (llama.llama_token * (3 * len(data) + 8))()  # A space may become three byte tokens.
         tokens = buffer[: min(llama.llama_tokenize(vocabulary, data, len(data), buffer, len(buffer), True, True), room)]
         chunks += [tokens[start : start + _CHUNK_TOKENS] for start in range(0, len(tokens), _CHUNK_TOKENS)]
         room -= len(tokens)

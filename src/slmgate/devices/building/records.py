@@ -1,5 +1,6 @@
 """The record that lies beside each build."""
 
+import os
 from pathlib import Path
 
 import msgspec
@@ -23,7 +24,7 @@ def content_sha256(path: Path) -> str:
 
 def read_record(path: Path) -> Build | None:
     """The record of the build at `path`, or None if it has none."""
-    if not (file := record_path(path)).is_file():
+    if not os.path.isfile(file := record_path(path)):  # noqa: PTH113  A source may be too long for a path.
         return None
     try:
         return replace(msgspec.json.decode(read_text(file), type=Build), path=str(path))
