@@ -150,3 +150,10 @@ def test_doctor_reports_ollamas_template_swap(cli, configure, gguf):
     assert finding["kind"] == "template"
     assert "system\nYou are a helpful AI assistant" in finding["baseline"]
     assert "system" not in finding["candidate"]
+
+
+@pytest.mark.parametrize("runtime", SERVERS)
+def test_a_server_gives_a_log_probability_for_each_token_of_the_answer(started, runtime):
+    (answer,) = answers(started(runtime), [replace(ask(CAPITAL, max_tokens=5), logprobs=True)])
+    assert len(answer.logprobs) == answer.completion_tokens == 5
+    assert all(-2 < value < 0 for value in answer.logprobs)

@@ -133,7 +133,7 @@ def _listed_calls(value: object) -> list[dict[str, Any]]:
     if isinstance(value, str):
         with suppress(ValueError):
             value = json.loads(value)
-    calls = value if isinstance(value, list) else [value] if value else []
+    calls: list[Any] = value if isinstance(value, list) else [value] if value else []
     if not all(isinstance(call, dict) and isinstance(call.get("function") or call, dict) for call in calls):
         raise DataError(f'A message\'s "tool_calls" must be objects with a name and arguments: {as_text(value):.100}')
     return calls
