@@ -17,6 +17,7 @@ NAMES = [
     "scorers",
     "corpus",
     "report",
+    "viewer",
     "verdicts",
 ]
 

@@ -58,6 +58,11 @@ def test_a_slice_that_fell_further_keeps_its_reason():
     assert blocks == ["overall", "lang:de"]
 
 
+def test_a_slice_that_holds_all_the_losses_keeps_its_reason():
+    decision = scored(lambda index: index < 6, n=200, slices=lambda index: ("gold",) * (index < 100))
+    assert [reason.slice for reason in by_cause(decision.reasons, decision.rows)] == ["overall", "gold"]
+
+
 def test_a_small_slice_that_collapsed_is_not_called_noise():
     decision = scored(lambda index: index < 17, slices=lambda index: ("gold",) * (index < 40), critical=("gold",))
     [row] = [row for row in decision.rows if row.slice == "gold"]

@@ -30,6 +30,7 @@ def test_a_judges_sheet_is_labelled_with_undo_and_calibrates_the_judge(project, 
     for key in ("Enter", "f", "f", "u", "u"):
         press(page, key)
     assert column(sheet, "human") == ["", "", ""]
+    expect(page.locator(".reply pre")).to_have_text("=1+1")
     for key in "spfp":
         press(page, key)
     assert (column(sheet, "human"), column(sheet, "output")) == (["pass", "pass", "fail"], written)

@@ -15,6 +15,7 @@ from slmgate.files.writing import replacing
 Rows = Iterable[Mapping[str, Any]]
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+_GUARD = re.compile(f"^'(?={_FORMULA.pattern})")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
@@ -45,6 +46,11 @@ def _csv_cell(value: Any) -> str:
     """A text that a spreadsheet would run as a formula gets an apostrophe before it."""
     text = _text(value) or ""
     return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def unguarded(cell: str) -> str:
+    """A CSV cell's text without the apostrophe that keeps it from being run as a formula."""
+    return _GUARD.sub("", cell)
 
 
 def _write_parquet(path: Path, rows: Rows) -> None:

@@ -11,6 +11,7 @@ from slmgate.data.chat import read_messages
 from slmgate.data.examples import spelled
 from slmgate.errors import DataError
 from slmgate.files.rows import SourceRow, column_name, read_rows, row_error
+from slmgate.files.tables import unguarded
 from slmgate.judges.agreement import UNREADABLE, Judged
 from slmgate.judges.scorer import FAIL, FIRST, PASS, SECOND, TIE, VERDICTS, Mode
 from slmgate.records import Example
@@ -30,7 +31,6 @@ _SPELLINGS: dict[Mode, dict[str, str]] = {
     },
 }
 _PREFIX = re.compile(r"^(?:output|answer|response|model)[ _]?\(?([ab12])\)?$")
-_FORMULA_GUARD = re.compile(r"^'(?=\s*[=+\-@＝＋－＠]|[\t\r])")
 _ANSWER_COLUMNS = (("output_a", "output_b"), ("output_1", "output_2"), ("output",))
 
 
@@ -125,6 +125,6 @@ class Labels:
 def _labelled(row: SourceRow) -> Labelled:
     values = {column_name(key): value for key, value in row.values.items()}
     if not row.typed:
-        values = {key: _FORMULA_GUARD.sub("", value) for key, value in values.items()}
+        values = {key: unguarded(value) for key, value in values.items()}
     columns = next((names for names in _ANSWER_COLUMNS if all(values.get(n) is not None for n in names)), ())
     return Labelled(row.line, values, tuple(as_text(values[name]) for name in columns))

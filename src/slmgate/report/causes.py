@@ -52,12 +52,19 @@ def notable(reasons: Sequence[Reason], limit: int) -> list[Reason]:
 def _same_drop(row: Row, row_of: dict[selection.RowKey, Row]) -> Iterator[Row]:
     """The broader rows that account for this one: its task's overall row, or the score that its metric is part of."""
     overall, score = row_of.get((row.task, row.metric, OVERALL)), row_of.get((row.task, SCORE, row.slice))
-    if overall and overall is not row and row.lo is not None and row.hi is not None:
-        least_loss = row.lo if row.lower_is_better else -row.hi
-        if least_loss <= selection.loss(overall):
-            yield overall
+    if overall and overall is not row and _fell_alike(row, overall):
+        yield overall
     if score and score is not row and row.worse == score.worse:
         yield score
+
+
+def _fell_alike(row: Row, overall: Row) -> bool:
+    """Whether the slice's interval reaches the task's drop, and the rest of the task fell at least half as far."""
+    if row.lo is None or row.hi is None:
+        return False
+    least_loss, task_loss = row.lo if row.lower_is_better else -row.hi, selection.loss(overall)
+    lost_elsewhere = task_loss * overall.n - selection.loss(row) * row.n
+    return least_loss <= task_loss and lost_elsewhere >= task_loss / 2 * (overall.n - row.n)
 
 
 def _with_echoes(reason: Reason, names: list[str]) -> Reason:

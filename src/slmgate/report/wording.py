@@ -139,8 +139,8 @@ def _proof(decision: Decision) -> str | None:
 
 def waiver(accepted: Waiver) -> str:
     """What was accepted, by whom and why."""
-    place = " ".join(filter(None, [accepted.task, accepted.metric, accepted.slice]))
-    finding = f"{accepted.rule} in {place}" if place else accepted.rule
+    place = ", ".join(filter(None, [accepted.task, accepted.metric, accepted.slice]))
+    finding = f"The {accepted.rule} block" + (f" ({place})" if place else "")
     return f"{finding} was accepted on {accepted.time[:10]} by {accepted.by}: {accepted.reason}"
 
 

@@ -11,8 +11,8 @@ from slmgate.viewer.visit import Redirect, address
 _CHOICES = [
     Choice("a", "A", "A is right"),
     Choice("b", "B", "B is right"),
-    Choice("t", "both", "Both are right"),
-    Choice("n", "neither", "Neither is right"),
+    Choice("t", "both", "Both"),
+    Choice("n", "neither", "Neither"),
 ]
 _RECORD = "Record the decision"
 _MESSAGES = {

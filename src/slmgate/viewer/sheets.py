@@ -10,7 +10,7 @@ from filelock import FileLock
 from slmgate.errors import DataError, UsageError
 from slmgate.files.cache import cache_folder
 from slmgate.files.rows import read_rows
-from slmgate.files.tables import write_table
+from slmgate.files.tables import unguarded, write_table
 from slmgate.records import digest
 from slmgate.report.wording import as_text
 from slmgate.viewer.queues import Choice, Item, Status
@@ -153,7 +153,8 @@ def _rows(path: Path) -> dict[str, Values]:
         if row.values.get("id") in (None, "") or "input" not in row.values:
             makers = "`slmgate judge sheet` and `slmgate data sample` write such sheets"
             raise DataError(f"{path}, line {row.line}: a row to label needs an `id` and an `input`. {makers}.")
-        if rows.setdefault(str(row.values["id"]), row.values) is not row.values:
+        values = row.values if row.typed else {column: unguarded(cell) for column, cell in row.values.items()}
+        if rows.setdefault(str(values["id"]), values) is not values:
             raise DataError(f"{path}, line {row.line}: the id {row.values['id']!r} is on an earlier line too.")
     if not rows:
         raise DataError(f"{path} has no rows to label.")

@@ -34,6 +34,14 @@ for (const control of document.querySelectorAll("form[action] :is(select, .appli
   }
 }
 
+// A second press while a form is on its way would record the same thing twice.
+addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (document.body.ariaBusy) event.preventDefault();
+  document.body.ariaBusy = "true";
+});
+addEventListener("pageshow", (event) => event.persisted && (document.body.ariaBusy = null));
+
 function enableByPicks() {
   const picked = document.querySelectorAll("[name=run]:checked").length;
   for (const button of document.querySelectorAll("[data-picks]")) {
