@@ -9,6 +9,7 @@ import typer
 
 from slmgate.canaries import commands as canaries
 from slmgate.cli import data, gate, run, schema
+from slmgate.cli.help import Sections
 from slmgate.devices import commands as devices
 from slmgate.errors import SlmgateError
 from slmgate.judges import commands as judges
@@ -22,6 +23,7 @@ from slmgate.viewer import commands as viewer
 _INTERRUPTED = 130
 
 app = typer.Typer(
+    cls=Sections,
     help="Decide whether a small language model may ship.",
     no_args_is_help=True,
     add_completion=False,
