@@ -64,18 +64,6 @@ def passes():
         table(f"Exits of 0 under {policy}, 4,000 trials", ["true drop", *(f"n = {n}" for n in sizes)], rows)
 
 
-def early_pass():
-    cases = [(0.01, 0.01, 1), (0.03, 0.03, 1), (0.02, 0.05, 1), (0.02, 0.0, 1), (0.04, 0.02, 1), (0.04, 0.02, 5)]
-    rows = (
-        [f"{loss:.0%}, {gain:.0%}", str(n), *sim.early_passing(loss, gain, 400, copies=n)] for loss, gain, n in cases
-    )
-    table(
-        "Passing early, 400 trials of 3,000 examples",
-        ["lost, gained", "cluster", "median share used", "passed early"],
-        rows,
-    )
-
-
 def early():
     rows = (
         [f"{loss:.0%}, {gain:.0%}", *sim.early_stopping(loss, gain, 1_000)]
@@ -91,8 +79,7 @@ def explanations():
 
 if __name__ == "__main__":
     sections = {
-        section.__name__: section
-        for section in (binary, graded, clusters, blocks, passes, early, early_pass, explanations)
+        section.__name__: section for section in (binary, graded, clusters, blocks, passes, early, explanations)
     }
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -108,18 +108,6 @@ def _first_stop(pair, decides):
     return None
 
 
-def early_passing(loss, gain, trials, size=3_000, copies=1):
-    """The median share of examples used, and how often it passed early. Each example comes `copies` times."""
-    rng, stops = np.random.default_rng(0), []
-    for _ in range(trials):
-        draws = np.repeat(rng.random(size // copies), copies).tolist()
-        rows = [(draw < 1 - gain, draw >= loss, (f"of:{n // copies}",) * (copies > 1)) for n, draw in enumerate(draws)]
-        stops.append(
-            _first_stop(Pair(*runs_of(rows), Policy(), cluster="of" if copies > 1 else None), EarlyStop.is_proved)
-        )
-    return np.median([(stop or size) / size for stop in stops]), np.mean([stop is not None for stop in stops])
-
-
 def early_stopping(loss, gain, trials):
     """On 1,200 examples in six critical slices, seen in rounds as a gate does.
 

@@ -16,6 +16,7 @@ from slmgate.gating.rows import SIGNIFICANT, collapse_level
 from slmgate.results.plan import Plan, SlicePlan
 from slmgate.stats.paired import Indices
 from slmgate.stats.power import examples_to_detect, rates, smallest_detectable_drop
+from slmgate.stats.sequential import draws_to_prove
 from slmgate.stats.significance import Floats, sign_test
 
 TRIALS = 4_000
@@ -82,6 +83,7 @@ def _slice_plan(layout: Layout, name: str, drop: float, families: Counter[Family
         return float(_found(worse[:, 0], better[:, 0], independent, max_drop, level, n < min_slice).mean())
 
     needed = examples_to_detect(drop, max_drop, churn, level)
+    inputs = draws_to_prove(max_drop, churn)
     return SlicePlan(
         task=layout.task,
         metric=layout.metric,
@@ -94,6 +96,8 @@ def _slice_plan(layout: Layout, name: str, drop: float, families: Counter[Family
         chance_of_missing=round(1 - chance_found(drop), 9),
         labels_to_detect=needed and max(round(needed * effect) - n, min_slice - n, 0),
         labels_to_rule_out=labels_to_rule_out(n, max_drop, churn, effect),
+        shadow_inputs=inputs,
+        shadow_labels=inputs and round(inputs * churn),
     )
 
 

@@ -7,7 +7,7 @@ from slmgate.report.console import console, heading, plain, table
 from slmgate.report.wording import percent
 from slmgate.results.plan import Plan, SlicePlan
 
-_HEADERS = ("slice", "n", "churn", "detects", "misses", "to detect", "to rule out")
+_HEADERS = ("slice", "n", "churn", "detects", "misses", "to detect", "to rule out", "shadow")
 
 
 def show_plan(plan: Plan) -> None:
@@ -28,11 +28,13 @@ def show_plan(plan: Plan) -> None:
         f"misses       % of the time that {drop} lost in this slice alone are missed",
         "to detect    more labels that find that drop four times in five",
         "to rule out  more labels that let an equal model rule out max_drop.  * critical",
+        "shadow       labels with which `slmgate shadow` does that on unlabelled traffic",
     )
     console.print(plain("\n" + "\n".join(legend), "dim"))
 
 
 def _cells(row: SlicePlan) -> tuple[str, ...]:
-    labels = ("never" if more is None else f"{more:,}" for more in (row.labels_to_detect, row.labels_to_rule_out))
+    counts = (row.labels_to_detect, row.labels_to_rule_out, row.shadow_labels)
+    labels = ("never" if more is None else f"{more:,}" for more in counts)
     shares = map(percent, (row.churn, row.smallest_detectable_drop, row.chance_of_missing))
     return row.slice + "*" * row.critical, f"{row.n:,}", *shares, *labels

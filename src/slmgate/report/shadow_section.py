@@ -40,8 +40,9 @@ def _lines(shadow: Shadow) -> Iterator[tuple[str, str]]:
     yield "labels", _labels(shadow)
     yield "differ by slice", _shares(slices)
     yield "differ by field", _shares(shadow.fields)
-    for one in shadow.transitions[:_MOST_NAMED]:
-        yield f"{count(one.count, 'time')}", f"{one.baseline} -> {one.candidate}"
+    # A change that came once is no pattern, and showing it would tell who gave which answer on the sheet.
+    for one in [one for one in shadow.transitions if one.count > 1][:_MOST_NAMED]:
+        yield count(one.count, "time"), f"{one.baseline} -> {one.candidate}"
     yield "group", shadow.group or ""
     for floor in shadow.floors:
         rates = f"{percent(floor.baseline)}% -> {percent(floor.candidate)}%"

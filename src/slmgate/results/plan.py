@@ -10,7 +10,8 @@ class SlicePlan(Struct, frozen=True, kw_only=True):
 
     `chance_of_missing` is that a true `drop` in this slice alone is not found: a block if it is critical, else a
     regression. `labels_to_detect` more labels find it four times in five; `labels_to_rule_out` more let an equal
-    model rule out `max_drop`.
+    model rule out `max_drop`. A shadow proves the same on `shadow_inputs` unlabelled inputs with about
+    `shadow_labels` labels, and with more if the answers also differ where both are wrong.
     """
 
     task: str
@@ -24,6 +25,8 @@ class SlicePlan(Struct, frozen=True, kw_only=True):
     chance_of_missing: float
     labels_to_detect: int | None
     labels_to_rule_out: int | None
+    shadow_inputs: int | None = None
+    shadow_labels: int | None = None
 
 
 class Plan(Result, frozen=True, kw_only=True):

@@ -27,7 +27,7 @@ def shadow(
     sheet: Annotated[
         Path | None, Option(metavar="FILE", help="Keep this sheet's labels, and write the next disagreements to it.")
     ] = None,
-    ask: Annotated[int, Option(min=1, help="How many disagreements the sheet should hold.")] = 20,
+    ask: Annotated[int | None, Option(min=1, help="How many the sheet should hold. [default: at most 20]")] = None,
     by: Annotated[str | None, Option(metavar="NAME", help="Who gave the labels. [default: your login name]")] = None,
     critical: Critical = None,
     judge: Annotated[bool, Option("--judge", help="Let the task's calibrated judge label first.")] = False,

@@ -19,8 +19,6 @@ from slmgate.shadowing.findings import findings
 from slmgate.shadowing.standing import Standing
 from slmgate.shadowing.visit import Visit
 
-NEXT = 20
-
 
 def runs_of(visit: Visit) -> tuple[Run, Run]:
     """Both sides' outputs. They hold no `score`, since labels of disagreements do not tell either side's accuracy."""
@@ -83,7 +81,7 @@ def summarize(standing: Standing, setup: Setup, labels_file: str, sheet: str | N
         inputs=len(visit.replies),
         differ=int(visit.differs.sum()),
         labelled=sum(gain.labelled for gain in visit.gains.values()),
-        next=[work.task.examples[number].id for number in standing.waiting[:NEXT]],
+        next=[work.task.examples[number].id for number in standing.next],
         state=standing.state,
         rows=work.traffic.size,
         visited=len(np.unique(np.concatenate([standing.visited(test.slice) for test in standing.tests]))),

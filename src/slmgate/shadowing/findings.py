@@ -11,6 +11,7 @@ from slmgate.records import OVERALL, SCORE
 from slmgate.results.decision import Level, Reason, Row
 from slmgate.shadowing.proof import block_alpha
 from slmgate.shadowing.standing import Standing, Test
+from slmgate.stats.sequential import PASS_ALPHA
 
 _DOMINANT_SHARE = 0.25
 _TELLING = 20  # so many inputs or labels, all alike, are no coincidence
@@ -43,7 +44,7 @@ def _verdicts(standing: Standing) -> Iterator[Reason]:
         if test.verdict == "block":
             message = f"{_moved(standing.row(test))}, beyond the {allowed} allowed."
             yield _about(standing, test, "block", "critical-regression", message)
-        elif test.verdict == "pass" and test.proof.fell(0.0, test.proof.alpha):
+        elif test.verdict == "pass" and test.proof.fell(0.0, PASS_ALPHA):
             message = f"{_moved(standing.row(test))}, within the {allowed} allowed."
             yield _about(standing, test, "warn", "regression", message)
 

@@ -21,7 +21,7 @@ _PLAUSIBLE = (-1.28, -0.52, 0.0, 0.52, 1.28)  # equally likely errors of an esti
 def block_alpha(max_false_block: float, others: int | None = None) -> float:
     """The chance of a false block for the overall score, or for one of so many `others` critical rows."""
     share = OVERALL_SHARE if others is None else (1 - OVERALL_SHARE) / others
-    return min(max_false_block * share, PASS_ALPHA)
+    return min(max_false_block * share, 2 * PASS_ALPHA)
 
 
 def thinned(units: Indices, draws: Floats, rounding: Floats) -> Mask:
@@ -109,7 +109,11 @@ class Proof:
         too_low = self.settled > 0 and self.best[: self.settled].mean() < -self.max_drop
         if not too_low and self._gain.p(-self.max_drop) <= PASS_ALPHA:
             return "pass"
-        return "block" if complete and too_low and not self.open.any() and self.fell(0.0, self.alpha) else None
+        return (
+            "block"
+            if complete and too_low and not self.open.any() and self.fell(0.0, min(self.alpha, PASS_ALPHA))
+            else None
+        )
 
     def interval(self) -> tuple[float, float]:
         """A 95% interval for the mean gain, which holds at every look at once."""

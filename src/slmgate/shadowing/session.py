@@ -19,12 +19,12 @@ from slmgate.results.shadow import Setup, State
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
 from slmgate.runs.project import Project
-from slmgate.shadowing.evidence import NEXT, evidence_of, runs_of, summarize
+from slmgate.shadowing.evidence import evidence_of, runs_of, summarize
 from slmgate.shadowing.judging import JudgeLabeller
 from slmgate.shadowing.labels import Label, LabelFile, current_user
 from slmgate.shadowing.logged import LOGGED
 from slmgate.shadowing.sheet import Item, item_of, make_label
-from slmgate.shadowing.standing import Standing
+from slmgate.shadowing.standing import BATCH, Standing
 from slmgate.shadowing.visit import Visit
 from slmgate.shadowing.work import prepare
 
@@ -61,7 +61,7 @@ class Session:
             self._standing = Standing(self.visit, self.setup.judge_audit)
         return self._standing
 
-    def advance(self, wanted: int = NEXT, *, stored_only: bool = False) -> None:
+    def advance(self, wanted: int = BATCH, *, stored_only: bool = False) -> None:
         """Goes on through the traffic until there is a verdict, or enough disagreements to label.
 
         Args:

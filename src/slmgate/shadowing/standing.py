@@ -21,6 +21,9 @@ from slmgate.stats.significance import Floats
 
 Verdict = Literal["pass", "block"] | None
 
+BATCH = 20
+_FEWEST_ASKED = 5
+
 
 class Test(NamedTuple):
     """One metric in one slice. `inputs` holds the input of each row that was visited, of the slice's `size` rows."""
@@ -133,6 +136,11 @@ class Standing:
         queues = [test.inputs[test.proof.open].tolist() for test in self.undecided]
         ranked = sorted((rank, row, number) for row, queue in enumerate(queues) for rank, number in enumerate(queue))
         return list(dict.fromkeys(number for *_, number in ranked))
+
+    @cached_property
+    def next(self) -> list[int]:
+        """The inputs to label now: fewer than a full batch if that is probably enough."""
+        return self.waiting[: min(BATCH, max(self.labels_left or BATCH, _FEWEST_ASKED))]
 
     def unasked(self, most: int) -> list[int]:
         """The next inputs that the undecided rows need both models to answer."""

@@ -21,17 +21,18 @@ from slmgate.results.decision import Decision
 from slmgate.results.shadow import Setup
 from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
-from slmgate.shadowing.evidence import NEXT
 from slmgate.shadowing.labels import current_user
 from slmgate.shadowing.logged import LOGGED
 from slmgate.shadowing.session import Session
 from slmgate.shadowing.sheet import check_sheet, read_labels, write_sheet
+from slmgate.shadowing.standing import BATCH
 from slmgate.shadowing.work import wants_logged
 
 AUDIT = 0.25
 _LEAST_AUDIT = 0.05
 
 
+@verb
 @verb
 def shadow(
     model: ModelLike,
@@ -40,7 +41,7 @@ def shadow(
     traffic: str | Path,
     labels: str | Path | None = None,
     sheet: str | Path | None = None,
-    ask: int = NEXT,
+    ask: int | None = None,
     by: str | None = None,
     critical: Sequence[str] = (),
     judge: bool = False,
@@ -60,7 +61,7 @@ def shadow(
         traffic: A log of inputs, in any format that a dataset may have.
         labels: Rows of `{id, expected}`, or a filled sheet. They are added to the task's labels file.
         sheet: Where to write the next disagreements, blind. Labels that this file already holds are kept first.
-        ask: How many disagreements the sheet should hold.
+        ask: How many disagreements the sheet should hold. The default is the next few, 20 at most.
         by: Who gave the labels that name nobody. The default is the user's login name.
         critical: Slices that must be proved too, beside those of the policy.
         judge: Whether the task's calibrated judge labels first.
@@ -71,13 +72,18 @@ def shadow(
         options: `task` or `scorer`, and how to run the models, as for `gate`.
 
     Example:
+        >>> decision = slmgate.shadow("next", traffic="traffic.jsonl", sheet="sheet.csv")
+        >>> decision.decision, decision.shadow.state
+        ('inconclusive', 'labels')
+
+    Example:
         >>> decision = slmgate.shadow("next", "prod", traffic="traffic.jsonl", scorer="exact")
         >>> decision.decision, len(decision.shadow.next) > 0
         ('inconclusive', True)
     """
     if unused := [name for name in ("suite", "data", "split", "limit") if options.get(name)]:
         raise UsageError(f"A shadow reads its inputs from `traffic`, as far as it needs. It takes no `{unused[0]}`.")
-    if not _LEAST_AUDIT <= audit <= 1 or ask < 1:
+    if not _LEAST_AUDIT <= audit <= 1 or ask == 0:
         raise UsageError(f"--audit must be from {_LEAST_AUDIT} to 1, and --ask at least 1.")
     sheet = None if sheet is None else Path(sheet)
     filled = [sheet] if sheet and check_sheet(sheet) else []
@@ -89,7 +95,7 @@ def shadow(
             baseline=LOGGED if logged else _reference(project, baseline),
             traffic=str(Path(traffic).absolute()),
             options=_storable(options),
-            critical=(critical,) if isinstance(critical, str) else tuple(critical),
+            critical=tuple(critical),
             columns=msgspec.to_builtins(columns or Columns()),
             reading=msgspec.to_builtins(reading or Reading()),
             judge_audit=audit if judge else None,
@@ -98,8 +104,9 @@ def shadow(
         for path in dict.fromkeys(path.resolve() for path in [*filled, *([Path(labels)] if labels else [])]):
             if path != session.labels.path.resolve():
                 session.add(read_labels(path, session.visit, by or current_user()))
-        session.advance(ask)
-        if waiting := sheet and session.standing.waiting[:ask]:
+        session.advance(ask or BATCH)
+        waiting = session.standing.waiting[:ask] if ask else session.standing.next
+        if sheet and waiting:
             write_sheet(sheet, session.visit, waiting)
         decision = session.decide(sheet if waiting else None)
         if incidents:

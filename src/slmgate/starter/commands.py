@@ -25,26 +25,32 @@ _AFTER_DEMO = {
         "slmgate sweep small --suite full": "the smallest build that passes",
     },
 }
+_AFTER_SHADOW = {
+    "cat shadow-labels/tickets.jsonl": "the labels that it took; they serve the next candidate too",
+    "slmgate view": "the decision in a browser, where you can also label",
+    "slmgate shadow --help": "the same on a log of your own",
+}
 
 
 @commands.command()
 def demo(
     folder: Annotated[Path, Argument(help="Where the demo's project goes.")] = Path("slmgate-demo"),
     gguf: Annotated[bool, Option("--gguf", help="Build a 4-bit GGUF, and gate it against F16.")] = False,
+    shadow: Annotated[bool, Option("--shadow", help="Decide on unlabelled tickets, with few labels.")] = False,
     json: Json = False,
 ) -> None:
     """See whether SmolLM2-135M can replace SmolLM2-360M on an extraction task."""
     from slmgate.report.terminal import show_decision
     from slmgate.starter.projects import demo
 
-    decision = demo(folder, gguf=gguf)
-    report = folder / ("report-gguf.html" if gguf else "report.html")
+    decision = demo(folder, gguf=gguf, shadow=shadow)
+    report = folder / f"report{'-gguf' * gguf}{'-shadow' * shadow}.html"
     decision.save(report)
     emit(decision, json, show_decision)
     if not json:
         with printing():
             print(f"\nIn CI this gate would exit with status {exit_status(decision)}.\n")
-            _suggest(folder, _AFTER_DEMO[gguf])
+            _suggest(folder, _AFTER_SHADOW if shadow else _AFTER_DEMO[gguf])
             print(f"\nThe report: {report.absolute()}")
 
 

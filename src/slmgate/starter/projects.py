@@ -1,6 +1,7 @@
 """A first project: one to edit, and one that asks a real question of real models."""
 
 import json
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ from slmgate.config.arguments import verb
 from slmgate.config.loading import CONFIG_NAMES
 from slmgate.data.tickets import make_tickets
 from slmgate.errors import UsageError
+from slmgate.progress import log
 from slmgate.results.decision import Decision
 
 _DEMO_TICKETS = 192
+_DEMO_TRAFFIC = 3_000
 _STARTER_TICKETS = 100
 
 
@@ -34,12 +37,13 @@ def init(folder: str | Path = ".") -> list[Path]:
 
 
 @verb
-def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision:
+def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False, shadow: bool = False) -> Decision:
     """Gates SmolLM2-135M against the 360M model on an extraction task.
 
     Args:
         folder: The demo's folder. It is an ordinary project, and files that you have edited stay as they are.
         gguf: Whether to gate the small model's Q4_K_M build against its F16 build instead.
+        shadow: Whether to decide on unlabelled tickets instead, with labels only where the two models differ.
 
     Example:
         >>> slmgate.demo("slmgate-demo").candidate.model
@@ -50,13 +54,34 @@ def demo(folder: str | Path = "slmgate-demo", *, gguf: bool = False) -> Decision
     folder = Path(folder)
     _write_missing(folder, _project(["demo.yaml", "task.yaml"], _DEMO_TICKETS))
     config = folder / CONFIG_NAMES[0]
-    if not gguf:
-        return gate("small", baseline="prod", suite="full", config=config)
-    from slmgate.devices.building.build import build
+    if gguf:
+        from slmgate.devices.building.build import build
 
-    full = build("small", quantization="F16", output=folder / "models/small.F16.gguf", config=config)
-    build(full.path, quantization="Q4_K_M", output=folder / "models/small.Q4_K_M.gguf", config=config)
-    return gate("small-q4", baseline="small-f16", suite="full", config=config)
+        full = build("small", quantization="F16", output=folder / "models/small.F16.gguf", config=config)
+        build(full.path, quantization="Q4_K_M", output=folder / "models/small.Q4_K_M.gguf", config=config)
+    candidate, baseline = ("small-q4", "small-f16") if gguf else ("small", "prod")
+    if shadow:
+        return _shadow(folder, candidate, baseline)
+    return gate(candidate, baseline=baseline, suite="full", config=config)
+
+
+def _shadow(folder: Path, candidate: str, baseline: str) -> Decision:
+    """The tickets are made up, so their right answers are known. They stand in for the person who would label."""
+    from slmgate.shadowing.verb import shadow
+
+    tickets = make_tickets(_DEMO_TRAFFIC, seed=2)
+    unlabelled = [{key: ticket[key] for key in ("id", "input", "slices")} for ticket in tickets]
+    _write_missing(folder, {"traffic.jsonl": _lines(unlabelled)})
+    decide = partial(shadow, candidate, baseline, traffic=folder / "traffic.jsonl", config=folder / CONFIG_NAMES[0])
+    decision, labels = decide(), folder / "labels.jsonl"
+    while decision.shadow and (asked := decision.shadow.next):
+        log.info("The models differ on %d more tickets. The demo labels those, as a person would.", len(asked))
+        rows = [{"id": ticket["id"], "expected": ticket["expected"]} for ticket in tickets if ticket["id"] in asked]
+        labels.write_text(_lines(rows), encoding="utf-8")
+        decision = decide(labels=labels, by="the demo's ticket generator")
+        if decision.shadow and decision.shadow.next == asked:
+            break  # The log was edited, and these tickets are not the demo's.
+    return decision
 
 
 def _project(config_parts: list[str], tickets: int) -> dict[str, str]:

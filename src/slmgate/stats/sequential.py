@@ -16,8 +16,10 @@ from slmgate.stats.significance import Floats
 
 PASS_ALPHA = 0.025
 
-# The wealth is spread evenly over these stakes. Small ones suit models that often differ, large ones near copies.
-_STAKES = np.array([0.03, 0.08, 0.16, 0.3, 0.5, 0.75, 0.97])
+# The wealth is spread over several stakes. The best one is about the tolerance divided by the share of answers that
+# differ, so most goes to a third: 2 points in 6%. Any spread is valid.
+_STAKES = np.array([0.03, 0.1, 0.2, 0.36, 0.6, 0.93])
+_SPREAD = np.array([1, 2, 4, 8, 3, 3]) / 21
 _BISECTIONS = 15
 
 
@@ -32,7 +34,7 @@ def log_wealth(values: ArrayLike, mean: float, lowest: float = -1.0, counts: Arr
     """
     growth = np.cumsum(np.asarray(counts) * _log_payoffs(values, mean, lowest), axis=-1)
     top = growth.max(axis=0)
-    return np.asarray(top + np.log(np.exp(growth - top).mean(axis=0)))
+    return np.asarray(top + np.log(np.tensordot(_SPREAD, np.exp(growth - top), 1)))
 
 
 def _log_payoffs(values: ArrayLike, mean: float, lowest: float) -> Floats:
@@ -82,9 +84,9 @@ def draws_needed(
     rates = _log_payoffs(values, mean, lowest) @ np.asarray(shares)
     if rates.max() <= 0:
         return None
-    start = _log_payoffs(so_far, mean, lowest).sum(axis=-1)
+    start = np.log(_SPREAD) + _log_payoffs(so_far, mean, lowest).sum(axis=-1)
     draws = np.geomspace(1, 1e9, 1000)
-    enough = np.logaddexp.reduce(start[:, None] + np.outer(rates, draws), axis=0) >= log(len(_STAKES) / alpha)
+    enough = np.logaddexp.reduce(start[:, None] + np.outer(rates, draws), axis=0) >= -log(alpha)
     return ceil(draws[enough.argmax()]) if enough.any() else None
 
 
