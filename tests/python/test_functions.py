@@ -1,6 +1,7 @@
 """Functions and outputs as models."""
 
 import asyncio
+import dataclasses
 import functools
 import sys
 
@@ -63,6 +64,11 @@ def ending_with(ending):
     return lambda messages: shout(messages) + ending
 
 
+def from_settings(ending):
+    settings = dataclasses.make_dataclass("Settings", ["ending"])(ending)
+    return lambda messages: shout(messages) + settings.ending
+
+
 def from_source(ending):
     return eval(f"lambda messages: shout(messages) + {ending!r}")
 
@@ -78,6 +84,7 @@ def from_global(ending):
         from_source,
         from_global,
         Pipeline,
+        from_settings,
         lambda ending: Pipeline(ending).__call__,
         lambda ending: functools.partial(lambda messages, end: shout(messages) + end, end=ending),
         lambda ending: lambda messages, end=ending: shout(messages) + end,

@@ -35,17 +35,17 @@ def plain_rows(data: Any, name: str) -> Rows:
     return rows
 
 
-def records(data: Any, name: str) -> Iterator[Any]:
+def records(data: Any, name: str) -> Any:
     """The rows of a table, or the items of anything else that can be iterated."""
     if hasattr(data, "iterrows"):  # pandas
         if data.columns.has_duplicates:
             raise DataError(f"{name}: two columns are named {data.columns[data.columns.duplicated()][0]!r}.")
         has_own_index = any(level is not None and level not in data.columns for level in data.index.names)
-        return iter((data.reset_index() if has_own_index else data).to_dict("records"))
+        return (data.reset_index() if has_own_index else data).to_dict("records")
     if hasattr(data, "collect_schema"):  # Polars, lazy or not
-        return iter(data.lazy().collect().to_dicts())
+        return data.lazy().collect().to_dicts()
     if hasattr(data, "to_pylist"):  # Arrow
-        return iter(data.to_pylist())
+        return data.to_pylist()
     if isinstance(data, Mapping):
         keys = ", ".join(map(repr, list(data)[:5]))
         raise DataError(f"{name} is a mapping with the keys {keys}. Give a list of rows, a frame, or one split.")
@@ -53,7 +53,7 @@ def records(data: Any, name: str) -> Iterator[Any]:
         return _with_label_names(data)
     if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")) or isinstance(data, bytes):
         raise DataError(f"{name} must be a path, a list of mappings, a frame or a dataset, not {data!r:.40}.")
-    return iter(data)
+    return data
 
 
 def dataset_of(rows: Rows, name: str, columns: Columns) -> Dataset:

@@ -1,15 +1,18 @@
 """Tells two functions apart, even if they have the same name."""
 
+import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
 from pathlib import PurePath
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 
 from slmgate.hashing import digest
 
-_SCALARS = str | bytes | int | float | complex | PurePath | None
+_SCALARS = str | bytes | int | float | complex | PurePath | Enum | re.Pattern | None
 
 
 def name_of(function: object) -> str:
@@ -20,7 +23,7 @@ def name_of(function: object) -> str:
 
 
 def fingerprint(function: object) -> str:
-    """A hash of a function's code and of the plain values that it reads: text, numbers, and containers of them.
+    """A hash of a function's code and of the plain values that it reads: text, numbers, containers and dataclasses.
 
     It follows defaults, closures, globals, the arguments of a partial, the attributes of a method's object, and the
     functions of the same module. Any other object, such as a client or an index, counts only by its type.
@@ -57,6 +60,8 @@ class _Description:
             return self._function(value) if module in (None, value.__module__) else value.__qualname__
         if value is self._root:
             return self._callable(value)
+        if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+            return [type(value).__qualname__, self._attributes(value)]
         return value.__qualname__ if isinstance(value, type) else type(value).__qualname__
 
     def _callable(self, value: object) -> object:

@@ -11,13 +11,14 @@ from slmgate.ledger.lock import LOCK_NAME, promoted_runs, read_lock
 from slmgate.results.decision import Level, Reason
 from slmgate.results.lock import Lock
 from slmgate.runs.model import Model
+from slmgate.runs.options import ModelLike
 from slmgate.runs.project import Project
 from slmgate.runs.tasks import Task
 from slmgate.settings import Place, convert
 
 
 def find_baseline(
-    project: Project, reference: str | Path | None, tasks: Sequence[Task] = ()
+    project: Project, reference: ModelLike | None, tasks: Sequence[Task] = ()
 ) -> tuple[Model, list[Reason]]:
     """The baseline, and notes on how a promoted one differs from what the config now says.
 

@@ -94,7 +94,7 @@ class Comparison:
         general, task = self.flagged(project.config.gate), project.options.get("task")
         self.keys = replace(keys or Keys(), metrics=(*general.metrics, *general.floors))
         logs = [read_side(project, reference, self.keys) for reference in (baseline, candidate)]
-        runs, unpaired = match_tasks(logs[0], logs[1], task)
+        runs, unpaired = match_tasks(logs[0], logs[1], str(task) if task else None)
         self.reasons: list[Reason] = [*unpaired, *(reason for log in logs for reason in log.reasons)]
         self.pairs: list[Pair] = []
         self.calibrations: list[Calibration] = []

@@ -78,7 +78,8 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
     Example:
         >>> callback = slmgate.GateCallback(trainer, data=rows, limit=4, max_tokens=2, every=2)
         >>> trainer.add_callback(callback)
-        >>> _ = trainer.train()
+        >>> _ = trainer.train()  # doctest: +ELLIPSIS
+        {'eval_gate/passed': ...}
         >>> [gated.step for gated in callback.history]
         [2, 3]
     """
@@ -131,6 +132,8 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         if self.best:
             where = f" It is saved in {self.best.checkpoint}." if self.best.checkpoint else ""
             log.warning("The best model that passed the gate is that of step %d.%s", self.best.step, where)
+            for reason in [one for one in self.best.decision.reasons if one.level == "warn"][:_MOST_REASONS]:
+                log.warning("It passed with a warning. %s", reason.message)
         elif self.history:
             log.warning("The model passed the gate at none of the %d steps that were gated.", len(self.history))
 
