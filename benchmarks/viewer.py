@@ -11,11 +11,13 @@ from pathlib import Path
 
 from support.browser import chromium
 
+import slmgate
 from benchmarks.tools import row, table, write_lines
 from slmgate.records import Example, Generation, Identity, Manifest, Outcome, Prompting, Run, Selection, digest
 from slmgate.store.store import Store
 
 RUNS, TASKS, SMALL, LARGE, SHEET = 1000, 10, 200, 100_000, 1000
+TRAFFIC = 5000
 REPEATS = 5
 DRAW = random.Random(0)
 WORDS = [DRAW.randbytes(DRAW.randint(1, 4)).hex() for _ in range(5000)]
@@ -54,6 +56,14 @@ def fill_store():
         return small[::TASKS], store_run(store, "v0", "large", examples(LARGE))
 
 
+def start_shadow():
+    """Two recorded models that disagree on a tenth of the traffic."""
+    write_lines(Path("log.jsonl"), ({"id": f"t{n}", "input": text(40)} for n in range(TRAFFIC)))
+    write_lines(Path("old.jsonl"), ({"id": f"t{n}", "output": "yes"} for n in range(TRAFFIC)))
+    write_lines(Path("new.jsonl"), ({"id": f"t{n}", "output": "yes" if n % 10 else "no"} for n in range(TRAFFIC)))
+    return slmgate.shadow("new.jsonl", "old.jsonl", traffic="log.jsonl", scorer="exact").id
+
+
 def seconds(action):
     started = time.perf_counter()
     action()
@@ -70,7 +80,7 @@ def press(page, key):
         page.keyboard.press(key)
 
 
-def browse(page, url, small, large):
+def browse(page, url, small, large, shadow):
     def load(path):
         assert page.goto(url + path).ok
 
@@ -82,9 +92,12 @@ def browse(page, url, small, large):
         "a search in it": f"run?id={large}&search={WORDS[0]}",
         "comparison of two runs of 200": f"compare?run={small[0]}&run={small[1]}",
         "table of five runs of 200": "table?" + "&".join(f"run={run}" for run in small[:5]),
+        "a stored decision": f"decision?id={shadow}",
+        "labelling screen of a shadow on 5,000 inputs": f"label?queue={shadow}",
     }
     for name, path in pages.items():
         measure(name, lambda path=path: load(path))
+    measure("label an item of that shadow, and show the next", lambda: press(page, "a"))
     load("label?queue=sheet-0")
     measure("label an item of a sheet of 1,000, and show the next", lambda: press(page, "p"))
 
@@ -92,13 +105,14 @@ def browse(page, url, small, large):
 def main():
     with tempfile.TemporaryDirectory() as folder, chdir(folder), chromium() as browser:
         small, large = fill_store()
+        shadow = start_shadow()
         rows = ({"id": f"r{n}", "input": text(40), "output": text(40), "human": ""} for n in range(SHEET))
         write_lines(Path("sheet.jsonl"), rows)
         command = [sys.executable, "-m", "slmgate", "view", "--no-open", "--label", "sheet.jsonl"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
             try:
                 table("page", "first time", "again")
-                browse(browser.new_page(), server.stdout.readline().strip(), small, large)
+                browse(browser.new_page(), server.stdout.readline().strip(), small, large, shadow)
             finally:
                 server.terminate()
 
