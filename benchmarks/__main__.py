@@ -18,6 +18,7 @@ NAMES = [
     "corpus",
     "report",
     "viewer",
+    "shadow",
     "verdicts",
 ]
 

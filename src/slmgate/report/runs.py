@@ -37,7 +37,7 @@ def show_run(detail: RunDetail, whole: bool) -> None:
     for example in detail.examples if whole else detail.examples[:_MOST_EXAMPLES]:
         _show_example(example, whole)
     if not whole and (more := len(detail.examples) - _MOST_EXAMPLES) > 0:
-        console.print(plain(f"\n{more:,} more without a full score are in --json and `slmgate export`.", "dim"))
+        console.print(plain(f"\n{more:,} more without a full score are in --html and `slmgate view`.", "dim"))
 
 
 def show_build(build: Build) -> None:

@@ -18,7 +18,7 @@ _AFTER_DEMO = {
     False: {
         "slmgate gate small --suite full": "again, from stored outputs; edit slmgate.yaml and see what reruns",
         "slmgate plan --help": "how many labels each slice needs",
-        "slmgate runs": "the stored runs; `slmgate show RUN` opens one",
+        "slmgate view": "every run, example and decision in a browser",
     },
     True: {
         "slmgate device small-q4 --reference small-f16 --suite full": "agreement, speed and memory",
