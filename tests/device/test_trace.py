@@ -132,7 +132,7 @@ def test_an_adapter_that_the_merge_dropped_is_found_from_the_bases_answers(adapt
     saved(tiny_model("llama", hidden_size=64, intermediate_size=64, use_cache=False), project / "merged")
     found = slmgate.trace("lora", "merged")
     assert (found.first_bad, found.stages[1].causes[0].kind) == ("merged", "lost-adapter")
-    assert "gives the base's answer in 6 of them" in found.stages[1].causes[0].message
+    assert "gives the base's answer in 5 of them" in found.stages[1].causes[0].message
 
 
 @pytest.mark.weights

@@ -34,7 +34,8 @@ def conclusion(trace: Trace) -> str:
 
 def leading_task(trace: Trace) -> str:
     """The task that the chain's table shows: the first that blocks a stage, or else the largest."""
-    blocked = (reason.task for one in (*trace.stages, trace) for reason in one.reasons if reason.level == "block")
+    reasons = [reason for stage in trace.stages for reason in stage.reasons] + trace.reasons
+    blocked = (reason.task for reason in reasons if reason.level == "block")
     largest = max(filter(selection.leads, trace.rows), key=lambda row: row.n, default=None)
     tasks = trace.stages[0].scores
     return next((task for task in (*blocked, largest.task if largest else None, *tasks) if task and task in tasks), "")

@@ -69,7 +69,8 @@ class _Collector:
         if inputs.type == gguf.GGMLQuantizationType.F32:
             sizes, strides = inputs.sizes[::-1], inputs.strides[::-1]
             span = 4 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-            values = np.ndarray(sizes, np.float32, (ctypes.c_char * span).from_address(inputs.data), strides=strides)
+            memory = memoryview((ctypes.c_char * span).from_address(inputs.data))
+            values = np.ndarray(sizes, np.float32, memory, strides=strides)
             rows = values.reshape(-1, sizes[-1])
             self.sums[name] = self.sums.get(name, 0) + np.square(rows, dtype=np.float64).sum(axis=0)
             self.counts[name] += len(rows)
