@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 SHARED = Path(__file__).parents[2] / "shared"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

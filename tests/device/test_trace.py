@@ -105,6 +105,14 @@ def test_the_terminal_and_the_page_show_the_chain(chain, cli, project):
         assert "<i>q 0" in page.locator("main").inner_text()
 
 
+def test_a_prompt_fault_is_shown_without_quoting_a_heldout_example(chain, project):
+    stages = chain(a={}, b={"template": "{}"})
+    slmgate.data_add("data.jsonl", name="released", heldout=0.8)
+    found = slmgate.trace(*stages, data="released", scorer="exact", split="heldout")
+    with Project({"data": "released", "scorer": "exact"}) as opened:
+        assert found.stages[1].causes[0].after == opened.tasks[0].examples[0].input
+
+
 def test_one_model_without_a_build_record_has_no_chain(chain):
     with pytest.raises(UsageError, match="Name the stages in order"):
         slmgate.trace(*chain(only={}))

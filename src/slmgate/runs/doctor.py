@@ -73,8 +73,11 @@ def diagnose(baseline: Model, candidate: Model, tasks: Sequence[Task]) -> Diagno
 
 
 def probe_requests(model: Model, tasks: Sequence[Task]) -> list[Request]:
-    """The few requests that both sides render."""
-    requests = [r for task in tasks for r in model.requests(task, task.examples[:_EXAMPLES_A_TASK]) if not r.repeat]
+    """The few requests that both sides render. A finding quotes them, so none is a held-out example."""
+    requests = []
+    for task in tasks:
+        shown = [one for one in (task.dataset if task.split == "heldout" else task).examples if one.split == "dev"]
+        requests += [request for request in model.requests(task, shown[:_EXAMPLES_A_TASK]) if not request.repeat]
     return requests or _PROBES
 
 
