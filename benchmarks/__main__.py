@@ -17,6 +17,7 @@ NAMES = [
     "scorers",
     "corpus",
     "report",
+    "in_memory",
     "viewer",
     "shadow",
     "verdicts",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
+from slmgate.episodes.transcripts import steps_of, transcript
 from slmgate.errors import SlmgateError
 from slmgate.records import OVERALL, SCORE, Dataset, Generation, Message, Outcome, Run
 from slmgate.report import wording
@@ -36,13 +37,18 @@ GRADES: dict[str, Callable[[float | None], bool]] = {
 
 
 class Card(NamedTuple):
-    """An outcome with its prompt. `preamble` holds the system message and the few-shot examples."""
+    """An outcome with its prompt. `preamble` holds the system message and the few-shot examples.
+
+    `read_as` is what the scorer took from a wrong output, where that is not the output itself.
+    """
 
     outcome: Outcome
     grade: str
     preamble: list[Message]
     turns: list[Message]
     outputs: list[str]
+    expected: Any
+    read_as: Any
 
 
 def run_list(visit: Visit) -> Page:
@@ -107,7 +113,13 @@ def grade_of(score: float | None) -> str:
     return next(name for name, holds in reversed(GRADES.items()) if holds(score))
 
 
-def output_of(generation: Generation) -> str:
+def outputs_of(outcome: Outcome) -> list[str]:
+    """One text for each repeat. An episode has one in all: its transcript, with what each call returned."""
+    steps = steps_of(outcome)
+    return [transcript(steps)] if steps else list(map(_output, outcome.generations))
+
+
+def _output(generation: Generation) -> str:
     calls = wording.as_text(generation.tool_calls) if generation.tool_calls else ""
     return "\n".join(filter(None, [generation.text, calls])) or ("(no answer)" if generation.failed else "(empty)")
 
@@ -122,8 +134,12 @@ def _card(run: Run, outcome: Outcome, messages: list[Message]) -> Card:
     assert run.manifest is not None
     shared = int(bool(messages) and messages[0].get("role") == "system") + len(run.manifest.prompting.fewshot)
     shared = min(shared, max(len(messages) - 1, 0))
-    outputs = list(map(output_of, outcome.generations))
-    return Card(outcome, grade_of(outcome.scores.get(SCORE)), messages[:shared], messages[shared:], outputs)
+    example, grade, outputs = outcome.example, grade_of(outcome.scores.get(SCORE)), outputs_of(outcome)
+    golds = (example.expected, *map(example.extra.get, ("check", "expected_state", "calls")))
+    expected = next((gold for gold in golds if gold is not None), "")
+    adds_nothing = grade == "right" or steps_of(outcome) or wording.as_text(outcome.extracted) in outputs
+    read_as = None if adds_nothing else outcome.extracted
+    return Card(outcome, grade, messages[:shared], messages[shared:], outputs, expected, read_as)
 
 
 def _prompts(run: Run, outcomes: list[Outcome]) -> list[list[Message]]:

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from slmgate.errors import UsageError
 from slmgate.store import excerpts
-from slmgate.viewer.runs import grade_of, matching, output_of
+from slmgate.viewer.runs import grade_of, matching, outputs_of
 from slmgate.viewer.visit import Page, Paged, Visit
 
 _MOST_RUNS = 8
@@ -50,6 +50,6 @@ def examples_by_model(visit: Visit) -> Page:
             "paged": paged,
             "rows": list(zip(*outcomes, strict=True)),
             "grade_of": grade_of,
-            "output_of": output_of,
+            "outputs_of": outputs_of,
         },
     )
