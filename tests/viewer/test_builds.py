@@ -20,6 +20,7 @@ def builds(tmp_path_factory, gguf):
     config = {
         "tasks": {"numbers": {"data": "numbers.jsonl", "decoding": {"max_tokens": 8}}},
         "device": device | {"budgets": {"max_file_mb": 1}},
+        "defaults": {"llamacpp": {"threads": 1}},
     }
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.delenv("SLMGATE_HOME", raising=False)
