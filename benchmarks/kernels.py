@@ -28,7 +28,10 @@ ARCHITECTURES = {
     "gpt_oss": {"intermediate_size": 1024},
     "granitemoehybrid:mamba": {"shared_intermediate_size": 3072, "mamba_d_head": 256, "mamba_d_state": 32},
     "lfm2": {},
-    "phi3:longrope": {"head_dim": 8, "original_max_position_embeddings": 4000},
+    "phi3:longrope": {
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [2.0] * 32},
+        "original_max_position_embeddings": 2048,
+    },
     "qwen3_5": {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
 }
 
@@ -56,7 +59,7 @@ def rate():
     row("a 2048 by 2048 product", "", f"{max(best):.0f}", "100%")
     tickets = [ticket["input"] for ticket in make_tickets(160, seed=0)]
     prompts = [ask(f"{n} " + " ".join(tickets[n::32]), max_tokens=1) for n in range(16)]
-    stories = [ask(f"{n}", grammar="root ::= [a-z ]{999}", max_tokens=32) for n in range(32)]
+    stories = [ask(f"{n}. Once", max_tokens=32) for n in range(32)]
     with small_model(chat_template="plain") as model:
         for name, requests in (("reading prompts", prompts), ("writing 32 answers together", stories)):
             taken, found = seconds(answers, model, requests)
