@@ -89,6 +89,13 @@ def test_a_stored_decision_is_labelled_item_by_item(traffic, run):
         assert session.progress().state == session.decide().decision == "block"
 
 
+def test_labelling_goes_on_when_the_models_are_gone(traffic, run, project):
+    decision = run("equal")
+    (project / "equal.jsonl").unlink()
+    with reopen(decision) as session:
+        assert session.next_item().id == decision.shadow.next[0]
+
+
 def test_sessions_beside_each_other_lose_no_label(traffic, run):
     decision = run("equal")
 

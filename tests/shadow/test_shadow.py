@@ -47,6 +47,35 @@ def test_a_waiting_shadow_does_not_veto_a_gate(traffic, run, jsonl):
     assert slmgate.promote("equal.jsonl").model == "equal.jsonl"
 
 
+def test_promote_sees_what_changed_since_the_shadow(traffic, jsonl, configure):
+    traffic.model("same", lambda n: n % 20 == 0 or n == 7)
+    jsonl("data.jsonl", [{"input": "q", "expected": "yes"}])
+
+    def write(max_drop=0.05, **task):
+        configure(tasks={"t": {"data": "data.jsonl", **task}}, gate={"baseline": "old.jsonl", "max_drop": max_drop})
+
+    write()
+    assert slmgate.shadow("same.jsonl", traffic="traffic.jsonl").decision == "pass"
+    for change, cause in [({"max_drop": 0.01}, "policy"), ({"system": "Be brief."}, "prompt")]:
+        write(**change)
+        with pytest.raises(UsageError, match=cause):
+            slmgate.promote("same.jsonl")
+    write()
+    slmgate.promote("same.jsonl")
+    assert slmgate.shadow("equal.jsonl", traffic="traffic.jsonl").baseline.model == "same.jsonl"
+
+
+def test_a_waived_block_can_be_promoted(traffic, finish):
+    finish("worse")
+    slmgate.waive("worse.jsonl", slice="overall", reason="It is cheaper.", by="Ada")
+    assert slmgate.promote("worse.jsonl").decision == "warn"
+
+
+def test_functions_are_models_too(traffic):
+    decision = slmgate.shadow(lambda messages: "yes", lambda messages: "yes ", traffic="traffic.jsonl")
+    assert rules(decision) == {"constant-answer"}
+
+
 def test_answers_that_the_scorer_takes_for_the_same_need_no_label(traffic, run):
     traffic.model("old", answer=lambda n: str(n))
     traffic.model("wordy", answer=lambda n: f"The answer is {n}")

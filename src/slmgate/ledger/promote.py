@@ -124,7 +124,7 @@ def _objection(candidate: Candidate, entry: Entry, name: str) -> str | None:
         return f"its {entry.command} was inconclusive"
     if task and entry.command == "gate" and task.dataset.sha256 != gated.dataset_sha256:
         return "the dataset has changed since it was gated"
-    configured = entry.command == "gate" and name in candidate.project.config.tasks
+    configured = name in candidate.project.config.tasks
     if task and configured and gated.terms not in (None, terms_of(task)):
         return "the policy or the scorers have changed since it was gated"
     return None

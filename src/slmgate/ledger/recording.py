@@ -1,6 +1,7 @@
 """Makes a decision in the light of the earlier ones, and adds it to the ledger."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def record(
     *,
     tasks: Sequence[Task] = (),
     terms: object = None,
-    drawn_from: int | None = None,
+    drawn_from: tuple[int, str] | None = None,
     show_heldout: bool = False,
 ) -> Decision:
     """Decides with the candidate's waivers and standing blocks, and stores the decision.
@@ -50,8 +51,8 @@ def record(
         policy: The general policy, with what the command line added.
         tasks: The tasks that were run, where they are the project's. They let `promote` see later edits.
         terms: What else the decision is judged by, such as budgets. Changing it counts as changing the policy.
-        drawn_from: For a test that is valid wherever it stops, the number of examples that it could have used.
-            That is its size, however few of them it needed.
+        drawn_from: For a test that is valid wherever it stops, the number and the hash of the examples that it
+            could have used. They count as its dataset, however few of them it needed.
         show_heldout: Whether the decision may quote held-out examples.
     """
     lock = read_lock(project)
@@ -76,8 +77,10 @@ def record(
         flags=digest([policy.critical, [pair.blocking for pair in evidence.main_pairs if pair.blocking][:1]])[:16],
     )
     if drawn_from is not None:
-        whole = {name: replace(one, n=drawn_from, whole=True, shortened=False) for name, one in entry.tasks.items()}
-        entry = replace(entry, tasks=whole)
+        whole = partial(
+            replace, n=drawn_from[0], dataset_sha256=drawn_from[1], whole=True, shortened=False, heldout=False
+        )
+        entry = replace(entry, tasks={name: whole(gated) for name, gated in entry.tasks.items()})
     findings = [*_carried_over(entry, entries(project.store, candidate))]
     for pair in evidence.pairs:
         if lock and command == "gate" and pair.role == "task" and not pair.stopped_early:

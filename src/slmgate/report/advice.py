@@ -53,7 +53,7 @@ _BY_LEVEL = {
 
 def next_step(decision: Decision) -> str | None:
     """What to do about the gravest reason. A pass needs nothing."""
-    if decision.shadow and decision.decision == "inconclusive" and (step := shadow_step(decision.shadow)):
+    if step := shadow_step(decision):
         return step
     gravest = [reason for reason in decision.reasons if reason.level == decision.decision and not reason.waiver]
     return next((_NEXT_STEPS[r.rule] for r in gravest if r.rule in _NEXT_STEPS), _BY_LEVEL.get(decision.decision))

@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 
 from slmgate.report.wording import count, percent
+from slmgate.results.decision import Decision
 from slmgate.results.shadow import Differing, Shadow
 
 TITLE = "Where the answers differ"
 
 _MOST_NAMED = 6
+_AFTER_BLOCK = (
+    "Read the inputs that got worse. If a label is wrong, give the right one with `--labels`. Otherwise fix the model "
+    "and keep the losses with `--incidents DATASET`, or accept the drop with `slmgate waive`."
+)
 
 
 def shadow_lines(shadow: Shadow, local: bool = True) -> list[tuple[str, str]]:
@@ -17,8 +22,12 @@ def shadow_lines(shadow: Shadow, local: bool = True) -> list[tuple[str, str]]:
     return [(label, text) for label, text in _lines(shadow) if text] + kept
 
 
-def shadow_step(shadow: Shadow) -> str | None:
-    """What to do next, for a shadow that has no verdict yet."""
+def shadow_step(decision: Decision) -> str | None:
+    """What to do next, where that differs from a gate."""
+    if (shadow := decision.shadow) is None:
+        return None
+    if decision.decision == "block":
+        return _AFTER_BLOCK if any(change.worse for change in decision.changed) else None
     if shadow.state == "labels" and shadow.sheet:
         return (
             "In the sheet, fill in `right` (A, B, both, neither or skip) or type the gold in `expected`. "

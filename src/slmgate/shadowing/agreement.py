@@ -48,7 +48,9 @@ def untagged_group(standing: Standing) -> str | None:
     """The inputs in which the disagreements gather, if no slice names them."""
     numbers = sorted(set(standing.tests[0].inputs.tolist()))
     group = find_group([standing.work.task.examples[n] for n in numbers], standing.visit.differs[numbers].tolist())
-    return group and (
+    if group is None:
+        return None
+    return (
         f"{group.lost:,} of the {group.total_lost:,} disagreements{f' in {group.within}' * bool(group.within)} have "
         f"{group.description}, as do {group.size:,} of the {group.total:,} inputs."
     )

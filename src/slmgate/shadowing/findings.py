@@ -19,7 +19,7 @@ _TELLING = 20  # so many inputs or labels, all alike, are no coincidence
 
 def findings(standing: Standing, others: list[Test]) -> list[Reason]:
     """`others` are the tests of the slices that are not critical."""
-    checks = (_verdicts, _undecided, _floors, _unanswered, _idle_labels, _unchecked, _odd_traffic)
+    checks = (_verdicts, _undecided, _floors, _unanswered, _cut_off, _idle_labels, _unchecked, _odd_traffic)
     return [*(reason for check in checks for reason in check(standing)), *_other_slices(standing, others)]
 
 
@@ -119,6 +119,16 @@ def _unanswered(standing: Standing) -> Iterator[Reason]:
                 yield _about(standing, test, "inconclusive", "not-evaluated", message)
                 if test.slice == OVERALL:
                     return
+
+
+def _cut_off(standing: Standing) -> Iterator[Reason]:
+    """Answers that were cut may agree only because their ends are missing."""
+    visit = standing.visit
+    same = [both for number, both in visit.replies.items() if not visit.differs[number]]
+    if cut := sum(all(reply.generation.finish_reason == "length" for reply in both) for both in same):
+        message = f"The token limit cut both outputs in {cut:,} of the {count(len(same), 'input')} on which they agree."
+        level: Level = "warn" if cut > standing.tests[0].proof.max_drop * len(visit.replies) else "note"
+        yield _reason(standing, level, "token-limit", f"{message} Raise max_tokens if their ends could differ.")
 
 
 def _idle_labels(standing: Standing) -> Iterator[Reason]:

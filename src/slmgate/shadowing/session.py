@@ -13,6 +13,7 @@ from slmgate.errors import DataError, SlmgateError, UsageError
 from slmgate.gating.evidence import Evidence
 from slmgate.ledger.recording import record
 from slmgate.progress import track
+from slmgate.records import digest
 from slmgate.release.preflight import contamination
 from slmgate.results.decision import Decision, Row, Side
 from slmgate.results.shadow import Setup, State
@@ -147,8 +148,9 @@ class Session:
         """Makes the decision, and stores it in the ledger. `sheet` is where the next items were written."""
         work, standing, runs = self.work, self.standing, runs_of(self.visit)
         for run in runs:
-            self.project.store.save_run(run)
-        summary = summarize(standing, self.setup, str(self.labels.path), sheet and str(sheet))
+            # Under a name of their own, these runs without scores stay out of the task's history.
+            self.project.store.save_run(replace(run, task=f"{run.task} (shadow)"))
+        summary = summarize(standing, self.setup, str(self.labels.path), str(sheet) if sheet else None)
         evidence = evidence_of(standing, runs, summary) + Evidence(
             findings=list(contamination(work.candidate, [work.task])),
             calibrations=[self._judge.calibration] if self._judge else [],
@@ -162,9 +164,9 @@ class Session:
             work.candidate,
             evidence,
             work.policy,
-            tasks=[work.task] if work.task.name in self.project.config.tasks else [],
-            terms=[replace(work.policy, seed=0), labels],
-            drawn_from=len(work.task.examples),
+            tasks=[work.configured] if work.configured else [],
+            terms=None if work.configured else replace(work.policy, seed=0),
+            drawn_from=(len(work.task.examples), digest([work.task.dataset.sha256, labels])),
         )
 
 
@@ -197,4 +199,8 @@ def _model_of(project: Project, reference: str | None, side: Side) -> Model:
         model = project.model(reference or side.model)
         if all(manifest.model == model.identity for manifest in side.manifests.values()):
             return model
-    return project.model(side.runs[0])
+    (task,) = side.manifests
+    runs = [replace(run, task=task) for run in project.store.headers() if run.id in side.runs]
+    if not runs:
+        raise DataError(f"{side.model} has changed or cannot be found, and the store lacks its outputs.")
+    return project.stored_model(runs[:1])

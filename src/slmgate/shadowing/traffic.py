@@ -38,7 +38,7 @@ def read_log(path: Path, columns: Columns, reading: Reading) -> list[Example]:
 def _with_logged(example: Example) -> Example:
     if key := next((key for key in LOGGED_KEYS if key in example.extra), None):
         extra = {name: value for name, value in example.extra.items() if name != key}
-        return replace(example, expected=example.extra[key], extra=extra)
+        return replace(example, expected=None if example.extra[key] == "" else example.extra[key], extra=extra)
     return example
 
 

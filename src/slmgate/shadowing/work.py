@@ -33,9 +33,10 @@ _WITHOUT_TASK = "traffic"  # one name, so that labels and decisions carry over f
 
 @dataclass(frozen=True)
 class Work:
-    """`task.examples` are the traffic's distinct inputs. `promptings` holds each model's prompt."""
+    """`task.examples` are the traffic's distinct inputs. `configured` is the task as the config has it, or None."""
 
     task: Task
+    configured: Task | None
     policy: Policy
     traffic: Traffic
     grader: Grader
@@ -82,7 +83,8 @@ def prepare(project: Project, setup: Setup, candidate: Model, baseline: Model | 
     grader = Grader(task, policy, labelled.dataset.examples if labelled else ())
     # Few-shot examples are checked against the labelled data. In traffic, they may well come up again.
     promptings = {m: m.prompting(labelled or task) for m in (baseline, candidate)}
-    return Work(task, policy, traffic, grader, baseline, candidate, promptings, notes)
+    configured = (labelled or task) if name in project.config.tasks else None
+    return Work(task, configured, policy, traffic, grader, baseline, candidate, promptings, notes)
 
 
 def _task(project: Project, setup: Setup) -> tuple[str, TaskSpec, Task | None]:
