@@ -33,7 +33,10 @@ HASHED = {
         ("backend", "pinned", "weights_sha256", "adapter_sha256", "tokenizer_sha256", "runtime", "settings",
          "chat_template", "template_args", "quantization", "attempt", "answers_by")
     ),
-    "Prompting": Fields(("system", "prompt", "fewshot", "decoding", "schema", "grammar", "repeats")),
+    "Prompting": Fields(
+        ("system", "prompt", "fewshot", "decoding", "schema", "grammar", "repeats"), when_set=("choose", "logprobs")
+    ),
+    "Choosing": Fields((), when_set=("among", "labels", "per_character", "delimiter")),
     "Selection": Fields(("split", "limit", "n", "ids_sha256")),
     "Manifest": Fields(("model", "prompting", "dataset_sha256", "selection", "scorers"), when_set=("dropped",)),
 }  # fmt: skip

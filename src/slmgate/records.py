@@ -20,6 +20,7 @@ OVERALL = "overall"
 INCIDENT = "incident"
 SCORE = "score"
 RECALL = "recall"
+GOLD_PROBABILITY = "gold_probability"  # An early warning, on which no decision may rest.
 CORPUS_METRICS = "corpus_metrics"  # In a scorer's manifest, the formula of each of its corpus metrics.
 EACH_CLASS = ".*"  # The end of a corpus metric's name that stands for one metric for each class.
 
@@ -62,19 +63,27 @@ class Decoding(Struct, frozen=True, forbid_unknown_fields=True):
     stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
 
 
-class Continuation(Struct, frozen=True):
-    """A text whose likelihood is wanted. It follows the chat's `messages`, if there are any, and then `context`."""
+class Continuation(Struct, frozen=True, omit_defaults=True):
+    """A text whose likelihood is wanted. It follows the chat's `messages`, if there are any, and then `context`.
+
+    A task's choice has a `label`, which is the model's answer if this text wins. Its prompt is never cut to fit.
+    `ends_turn` adds the model's stop token to the text. `per_character` ranks it by its log-likelihood per character.
+    """
 
     messages: list[Message]
     context: str
     text: str
+    label: str | None = None
+    ends_turn: bool = False
+    per_character: bool = False
 
 
-class Likelihoods(Struct, frozen=True):
-    """Each continuation's log-likelihood, and whether greedy decoding would have written it."""
+class Likelihoods(Struct, frozen=True, omit_defaults=True):
+    """Each continuation's log-likelihood, whether greedy decoding would have written it, and any label of it."""
 
     log_likelihoods: list[float]
     greedy: list[bool]
+    labels: list[str] = []
 
 
 class Request(Struct, frozen=True):
@@ -110,7 +119,7 @@ class Generation(Struct, frozen=True, omit_defaults=True):
 
     `tool_calls` are a server's native calls, as `{"name", "arguments"}` with the arguments as they were sent.
     `thinking` says that the chat template opened a reasoning block, so `text` starts inside it.
-    `likelihoods` answers a likelihood request, and `text` is then the likeliest continuation.
+    `likelihoods` answers a likelihood request, and `text` is then the likeliest continuation, or its label.
     `model` is the name that a server answered as, and `dropped` the decoding settings that it refused.
     `prompt_words` counts the words of a long prompt that was sent to a server, which may have cut it.
     """
@@ -208,6 +217,18 @@ class Identity(Struct, frozen=True, kw_only=True):
         return digest([self.weights_sha256, self.adapter_sha256]) if self.adapter_sha256 else self.weights_sha256
 
 
+class Choosing(Struct, frozen=True, kw_only=True):
+    """The texts among which a model chooses by likelihood.
+
+    With `options` and `letters` the answer is an option's letter, and with `option_texts` it is the option's text.
+    """
+
+    among: Literal["labels", "options", "option_texts", "letters"]
+    labels: tuple[str, ...] = ()
+    per_character: bool = False
+    delimiter: str | None = None
+
+
 class Prompting(Struct, frozen=True, kw_only=True):
     """How a task's examples become requests. `fewshot` holds the shots as finished messages."""
 
@@ -218,6 +239,8 @@ class Prompting(Struct, frozen=True, kw_only=True):
     schema: dict[str, Any] | None = None
     grammar: str | None = None
     repeats: int = 1
+    choose: Choosing | None = None
+    logprobs: bool = False
 
     @property
     def sha256(self) -> str:

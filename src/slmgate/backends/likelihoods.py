@@ -36,8 +36,23 @@ def answer_any(backend: Backend, requests: Sequence[Request]) -> Answers:
 def likelihood_answer(request: Request, sums: Sequence[float], greedy: Sequence[bool]) -> Generation:
     """The answer to a likelihood request, from each continuation's log-likelihood."""
     finite = [total if total > _IMPOSSIBLE else _IMPOSSIBLE for total in sums]  # JSON has neither NaN nor infinity.
-    likeliest = request.continuations[finite.index(max(finite))]
-    return Generation(likeliest.text.strip()[:200], likelihoods=Likelihoods(finite, list(greedy)))
+    asked = request.continuations
+    merits = [total / len(one.text) if one.per_character else total for one, total in zip(asked, finite, strict=True)]
+    likeliest = asked[merits.index(max(merits))]
+    found = Likelihoods(finite, list(greedy), [one.label for one in asked if one.label is not None])
+    if likeliest.label is None:
+        return Generation(likeliest.text.strip()[:200], likelihoods=found)
+    # A model whose logits have overflowed must not be credited with the first label.
+    return Generation(likeliest.label if max(finite) > _IMPOSSIBLE else "", likelihoods=found)
+
+
+def overflow(request: Request, tokenized: Sequence[tuple[list[int], int]], context: int | None) -> Generation | None:
+    """The answer to a task's choices that do not fit the context. Other continuations are scored in windows."""
+    longest = max(len(tokens) for tokens, _ in tokenized)
+    if request.continuations[0].label is None or context is None or longest <= context + 1:
+        return None
+    error = f"the prompt and its longest choice have {longest} tokens, and the context holds {context}"
+    return Generation("", "context_overflow", tokenized[0][1], 0, error=error)
 
 
 def likelihoods_of(generation: Generation) -> Likelihoods:
@@ -61,13 +76,22 @@ def continuation_tokens(model: Tokenizes, asked: Continuation) -> tuple[list[int
 
     It splits as the harness does: a context's last spaces go to the continuation, and both are read as one text.
     """
-    chat = model.render(Request(asked.messages)).text if asked.messages else None
-    context = (chat or "") + asked.context
+    chat = model.render(Request(asked.messages)) if asked.messages else None
+    context = ((chat and chat.text) or "") + asked.context
     if start := len(model.tokenize(context.rstrip(), add_bos=True)):
-        return model.tokenize(context + asked.text, add_bos=True), start
+        tokens = model.tokenize(context + asked.text, add_bos=True)
+        # A choice that merges into the prompt's last token would have no token of its own, and so a likelihood of 1.
+        start = min(start, len(tokens) - 1) if asked.label is not None else start
+        return [*tokens, *(_end_of_turn(chat) if chat and asked.ends_turn else ())], max(start, 1)
     any_prompt = model.render(Request([{"role": "user", "content": "."}]))
     first = (any_prompt.stop_tokens or [0])[0] if any_prompt.bos_token is None else any_prompt.bos_token
     return [first, *model.tokenize(context + asked.text)], 1
+
+
+def _end_of_turn(prompt: RenderedPrompt) -> list[int]:
+    """The stop token that the template used last. If it uses none, any stop token."""
+    stops = prompt.stop_tokens or []
+    return [token for token in prompt.tokens or () if token in stops][-1:] or stops[:1]
 
 
 def windows(tokens: list[int], start: int, size: int) -> Iterator[tuple[list[int], int]]:
@@ -86,11 +110,14 @@ class _FromLogProbabilities:
 
     def likelihoods(self, requests: Sequence[Request]) -> Answers:
         for index, request in enumerate(requests):
-            sums, greedy = zip(*map(self._sum, request.continuations), strict=True)
-            yield index, likelihood_answer(request, sums, greedy)
+            tokenized = [continuation_tokens(self._backend, asked) for asked in request.continuations]
+            if too_long := overflow(request, tokenized, self._backend.context_size()):
+                yield index, too_long
+            else:
+                sums, greedy = zip(*(self._sum(*one) for one in tokenized), strict=True)
+                yield index, likelihood_answer(request, sums, greedy)
 
-    def _sum(self, asked: Continuation) -> tuple[float, bool]:
-        whole, text_start = continuation_tokens(self._backend, asked)
+    def _sum(self, whole: list[int], text_start: int) -> tuple[float, bool]:
         total, greedy = 0.0, True
         for tokens, start in windows(whole, text_start, self._backend.context_size() or len(whole)):
             for first in range(start, len(tokens), _ROWS_AT_ONCE):

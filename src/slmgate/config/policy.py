@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from slmgate.records import OVERALL, RECALL, SCORE
+from slmgate.records import GOLD_PROBABILITY, OVERALL, RECALL, SCORE
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1)]
@@ -47,9 +47,12 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         for metric, (lowest, highest) in self.ranges.items():
             if not 0 < highest - lowest < float("inf"):
                 raise ValueError(f"The range of {metric} must go from its lowest value to its highest")
+        if GOLD_PROBABILITY in (*self.metrics, *self.floors):
+            raise ValueError(f"{GOLD_PROBABILITY} is only an early warning, so it cannot be gated or have a floor")
 
     def gates(self, metric: str) -> bool:
-        return metric == SCORE or any(matches(metric, pattern) for pattern in self.metrics)
+        named = any(matches(metric, pattern) for pattern in self.metrics)
+        return metric == SCORE or (named and metric != GOLD_PROBABILITY)
 
     @property
     def uses_recall(self) -> bool:

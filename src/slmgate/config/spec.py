@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from slmgate.config.canary import CanarySpec
+from slmgate.config.choosing import Among, ChooseSpec, ConfidenceSpec
 from slmgate.config.device import DeviceSpec
 from slmgate.config.episode import EpisodeSpec
 from slmgate.config.policy import Count, Policy
@@ -24,6 +25,13 @@ class PromptSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     decoding: Decoding = Decoding()
     constrain: bool = False
     grammar: str | None = None
+    choose: Among | ChooseSpec | None = None
+    logprobs: bool = False
+
+    @property
+    def choosing(self) -> ChooseSpec | None:
+        """`choose` in its long form."""
+        return ChooseSpec(among=self.choose) if isinstance(self.choose, str | tuple) else self.choose
 
 
 class ColumnsSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -46,6 +54,7 @@ class TaskSpec(PromptSpec, frozen=True, kw_only=True):
     schema: str | None = None
     allow_wrapping: bool = False
     scorers: tuple[str | dict[str, Any], ...] = ()
+    confidence: ConfidenceSpec | None = None
     repeats: Count = 1
     episode: EpisodeSpec | None = None
     variants: tuple[VariantKind, ...] = ()

@@ -14,7 +14,7 @@ from slmgate.data.variants import source_id
 from slmgate.errors import DataError
 from slmgate.files.rows import lookup
 from slmgate.gating.corpus import Corpus, Value, definitions
-from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
+from slmgate.records import GOLD_PROBABILITY, OVERALL, SCORE, Example, Outcome, Run
 from slmgate.stats.clusters import link
 from slmgate.stats.paired import DECIMALS, Indices
 from slmgate.stats.significance import Floats
@@ -148,6 +148,7 @@ class Pair:
         floors: dict[str, float] = {validity: DEFAULT_FLOOR} if validity else {}
         for pattern in sorted(self.policy.floors, key=lambda pattern: "*" not in pattern):
             floors |= {metric: self.policy.floors[pattern] for metric in self.metrics if matches(metric, pattern)}
+        floors.pop(GOLD_PROBABILITY, None)
         return floors
 
     def is_gated(self, metric: str) -> bool:

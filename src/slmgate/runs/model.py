@@ -10,7 +10,8 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from slmgate.backends.base import Answers, Backend, KnowsItsInputs, Traits, traits_of
-from slmgate.backends.likelihoods import answer_any
+from slmgate.backends.embedded.backend import PLAIN_TEMPLATE
+from slmgate.backends.likelihoods import answer_any, gives_likelihoods
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import UsageError
 from slmgate.hashing import generation_key, hashed
@@ -46,6 +47,7 @@ class Model:
         self._server: str | None = None
         self.promoted_as: str | None = None
         self._promptings: dict[str, Prompting] = {}
+        self._built: dict[Task, Prompting] = {}
 
     @cached_property
     def identity(self) -> Identity:
@@ -79,7 +81,32 @@ class Model:
     def prompting(self, task: Task) -> Prompting:
         if task.name in self._promptings:
             return self._promptings[task.name]
-        return build_prompting(task, self.spec.tasks.get(task.name, {}), self.place / "tasks" / task.name)
+        if task not in self._built:
+            changes, place = self.spec.tasks.get(task.name, {}), self.place / "tasks" / task.name
+            self._built[task] = self._with_delimiter(build_prompting(task, changes, place))
+        return self._built[task]
+
+    def _with_delimiter(self, prompting: Prompting) -> Prompting:
+        """A plain prompt ends with its last word, so a space goes before each choice."""
+        if prompting.choose and prompting.choose.delimiter is None and self.identity.chat_template == PLAIN_TEMPLATE:
+            return replace(prompting, choose=replace(prompting.choose, delimiter=" "))
+        return prompting
+
+    def check(self, task: Task) -> None:
+        """Raises what is wrong with this model's prompt for a task, or with its backend for that prompt."""
+        prompting = self.prompting(task)
+        build_requests(prompting, task, task.examples[:1])
+        if prompting.choose and not gives_likelihoods(self.backend):
+            raise UsageError(
+                f"{task.name} chooses its answers by likelihood, and {self.name} cannot give likelihoods through the "
+                f"{self.identity.backend} backend. Use its checkpoint or GGUF file, or let it generate by setting "
+                f"`tasks: {{{task.name}: {{choose: null}}}}` for this model."
+            )
+        if task.spec.confidence and self.traits.replays:
+            raise UsageError(
+                f"{task.name} measures `confidence`, and {self.name} holds only texts, with no log-probabilities. "
+                "Run the model itself, or remove `confidence` from the task."
+            )
 
     def requests(self, task: Task, examples: Sequence[Example]) -> list[Request]:
         return build_requests(self.prompting(task), task, examples)

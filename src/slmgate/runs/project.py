@@ -141,7 +141,7 @@ class Project:
             review(task, show_first=self._is_first_run(task))
             self.scoring(task)
             for model in models:
-                model.requests(task, task.examples[:1])
+                model.check(task)
         for model in models:
             _ = model.identity
 

@@ -13,7 +13,8 @@ from slmgate.data.presentation import PROMPT_VARIABLES, present
 from slmgate.data.selection import check_fewshot
 from slmgate.errors import ConfigError, DataError
 from slmgate.files.text import read_text
-from slmgate.records import Dataset, Example, Message, Prompting, Request
+from slmgate.records import Choosing, Dataset, Example, Message, Prompting, Request
+from slmgate.runs.choices import build_choosing, continuations, gold_text
 from slmgate.runs.tasks import Task, read_data
 from slmgate.scorers.loading import type_of
 from slmgate.settings import Place
@@ -28,14 +29,17 @@ def build_prompting(task: Task, changes: dict[str, Any], changed_at: Place) -> P
         raise ConfigError(f"{task.place / 'constrain'}: it needs a `schema`, and goes with no `grammar`.")
     if spec.repeats > 1 and spec.decoding.temperature == 0 and not changes:
         raise ConfigError(f"{task.place / 'repeats'}: greedy outputs do not vary. Set `decoding.temperature`.")
+    choosing = build_choosing(task, spec)
     return Prompting(
         system=spec.system,
         prompt=spec.prompt,
-        fewshot=_shots(task, spec.fewshot, _wording(spec.prompt, task.place)) if spec.fewshot else [],
+        fewshot=_shots(task, spec.fewshot, _wording(spec.prompt, task.place), choosing) if spec.fewshot else [],
         decoding=spec.decoding,
         schema=task.schema if spec.constrain else None,
         grammar=read_text(task.place.path(spec.grammar)) if spec.grammar else None,
         repeats=spec.repeats,
+        choose=choosing,
+        logprobs=not choosing and (spec.logprobs or spec.confidence is not None),
     )
 
 
@@ -49,9 +53,10 @@ def build_requests(prompting: Prompting, task: Task, examples: Sequence[Example]
         messages = [*(instruction or own_instruction), *prompting.fewshot, *turns]
         _check_not_empty(turns, example, task)
         tools = example.extra.get("tools") or None
+        choices = continuations(prompting.choose, example, messages) if prompting.choose else ()
+        asked = messages, prompting.decoding, tools, prompting.schema, prompting.grammar
         requests += [
-            Request(messages, prompting.decoding, tools, prompting.schema, prompting.grammar, n, task.name, example.id)
-            for n in range(prompting.repeats)
+            Request(*asked, n, task.name, example.id, choices, prompting.logprobs) for n in range(prompting.repeats)
         ]
     return requests
 
@@ -99,7 +104,7 @@ def _turns(example: Example, word: Wording) -> tuple[list[Message], list[Message
     return example.input[:start], turns
 
 
-def _shots(task: Task, reference: str, word: Wording) -> list[Message]:
+def _shots(task: Task, reference: str, word: Wording, choosing: Choosing | None) -> list[Message]:
     shots = _read_shots(task, reference)
     check_fewshot(shots, task.dataset)
     messages: list[Message] = []
@@ -107,6 +112,7 @@ def _shots(task: Task, reference: str, word: Wording) -> list[Message]:
         if shot.expected is None:
             raise DataError(f"{reference}: the few-shot example {shot.id!r} has no `expected` answer to show.")
         answer = shot.expected if isinstance(shot.expected, str) else json.dumps(shot.expected, ensure_ascii=False)
+        answer = (choosing and gold_text(choosing, shot)) or answer
         messages += [*_turns(shot, word)[1], {"role": "assistant", "content": answer}]
     return messages
 

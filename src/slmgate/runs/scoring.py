@@ -11,6 +11,7 @@ from slmgate.hashing import hashed
 from slmgate.records import (
     CORPUS_METRICS,
     EACH_CLASS,
+    GOLD_PROBABILITY,
     RECALL,
     SCORE,
     Example,
@@ -27,10 +28,13 @@ from slmgate.runs.rounds import play
 from slmgate.runs.tasks import Task
 from slmgate.scorers.asking import AskingScorer
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
+from slmgate.scorers.confidence import Confidence, ConfidenceSettings, Derived, GoldProbability
 from slmgate.scorers.confusion import recurring_labels
 from slmgate.scorers.loading import load_scorers
 from slmgate.scorers.text import answer_of
 from slmgate.scorers.validity import Validity
+
+_Result = Score | Unscored | None
 
 
 class Scoring:
@@ -47,6 +51,7 @@ class Scoring:
         self._identities: dict[Scorer, Identity] = {scorer: own.identity for scorer, own in self._models.items()}
         if task.schema is not None and not any(isinstance(scorer, Validity) for scorer in self._scorers):
             self._scorers.append(Validity(ScorerSettings(type="validity"), context))
+        self._scorers += _derived(task, self._scorers[0], context)
         self.metrics: set[str] = set()
         # For each scorer, the metrics under which its value (`score`) and each of its details are told.
         self._names: dict[Scorer, dict[str, list[str]]] = {}
@@ -86,7 +91,12 @@ class Scoring:
             if error is None
             for generation in repeats
         ]
-        columns = [self._column(scorer, answers) for scorer in self._single]
+        columns: list[Sequence[_Result]] = []
+        for scorer in self._single:
+            if isinstance(scorer, Derived):
+                columns.append(_derived_column(scorer, answers, columns[0]))
+            else:
+                columns.append(self._column(scorer, answers))
         outcomes, start = [], 0
         for example, repeats, error in zip(examples, generations, errors, strict=True):
             if error is None:
@@ -158,13 +168,15 @@ class Scoring:
     def _counts_faults(self, metric: str) -> bool:
         return metric in self.lower_is_better or self._task.policy.sign(metric) < 0
 
-    def _outcome(self, example: Example, repeats: list[Generation], results: list[list[Score | Unscored]]) -> Outcome:
+    def _outcome(self, example: Example, repeats: list[Generation], results: list[Sequence[_Result]]) -> Outcome:
         totals: dict[str, float] = {}
         counts: dict[str, dict[str, float]] = {}
         extracted = reason = failure = None
         for scorer, scores in zip(self._single, results, strict=True):
+            if any(score is None for score in scores):
+                continue
             names = self._names[scorer]
-            for index, score in enumerate(scores):
+            for index, score in enumerate(filter(None, scores)):
                 if isinstance(score, Unscored):
                     return Outcome(example, repeats, error=score.error)
                 for own, value in ((SCORE, score.value), *score.details.items()):
@@ -183,6 +195,34 @@ class Scoring:
         if len(repeats) > 1:
             totals = {metric: total / len(repeats) for metric, total in totals.items()}
         return Outcome(example, repeats, totals, extracted, reason, failure, counts=counts)
+
+
+def _derived(task: Task, main: Scorer, context: Context) -> list[Scorer]:
+    """The scorers that the task's `confidence` and `choose` add."""
+    scorers: list[Scorer] = []
+    if spec := task.spec.confidence:
+        counts_faults = SCORE in main.lower_is_better() or task.policy.sign(SCORE) < 0
+        if task.spec.episode or counts_faults or (isinstance(main, AskingScorer) and main.pairwise):
+            raise ConfigError(
+                f"{task.place / 'confidence'}: it needs one answer to each example, and a main score that says how "
+                "right that answer is. It does not work with episodes, a pairwise judge or a score that counts faults."
+            )
+        settings = ConfidenceSettings(type="confidence", threshold=spec.threshold, bins=spec.bins)
+        scorers.append(Confidence(settings, context))
+    if task.spec.choose and not (isinstance(main, AskingScorer) and main.pairwise):
+        scorers.append(GoldProbability(ScorerSettings(type=GOLD_PROBABILITY), context))
+    return scorers
+
+
+def _derived_column(
+    scorer: Derived, answers: list[tuple[Example, Answer | Score]], main: Sequence[_Result]
+) -> list[_Result]:
+    return [
+        scorer.derive(example, answer if isinstance(answer, Answer) else None, score.value)
+        if isinstance(score, Score)
+        else score
+        for (example, answer), score in zip(answers, main, strict=True)
+    ]
 
 
 def _guarded(scorer: Scorer, example: Example, answer: Answer) -> Score | Unscored:

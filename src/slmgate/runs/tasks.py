@@ -120,10 +120,18 @@ def _columns(given: ColumnsSpec) -> Columns:
 
 def with_shape(spec: TaskSpec, dataset: Dataset) -> tuple[TaskSpec, Dataset]:
     """The task with the prompt, scorer and cluster that its data brings, and the data as it is graded."""
-    shown = present(dataset, spec.prompt is not None, [type_of(scorer) for scorer in spec.scorers])
+    shown = present(dataset, keeps_its_golds(spec), [type_of(scorer) for scorer in spec.scorers])
     scorers = spec.scorers or ((shown.scorer,) if shown.scorer else ())
     cluster = spec.cluster or shown.cluster
-    return replace(spec, prompt=shown.prompt or spec.prompt, scorers=scorers, cluster=cluster), shown.dataset
+    # The usual prompt asks for a letter, which does not fit a model that is scored on the options' texts.
+    usual = "{{ full_input }}" if spec.choosing and spec.choosing.among == "options" else shown.prompt
+    prompt = usual if spec.prompt is None else spec.prompt
+    return replace(spec, prompt=prompt, scorers=scorers, cluster=cluster), shown.dataset
+
+
+def keeps_its_golds(spec: TaskSpec) -> bool:
+    """A task's own prompt may ask for a gold in any form. Options that are chosen by likelihood always have letters."""
+    return spec.prompt is not None and not (spec.choosing and spec.choosing.uses_options)
 
 
 def _prepare(config: Config, name: str | None, spec: TaskSpec, split: Split, limit: int | None) -> Task:
@@ -138,7 +146,7 @@ def build_task(
     config: Config, name: str | None, spec: TaskSpec, dataset: Dataset, split: Split, limit: int | None
 ) -> Task:
     """A task on examples that are already read. Without a `name`, it takes the dataset's."""
-    own_prompt = spec.prompt is not None
+    own_prompt = keeps_its_golds(spec)
     spec, dataset = with_shape(spec, dataset)
     if spec.episode:
         dataset = replace(dataset, examples=whole_conversations(dataset.examples))

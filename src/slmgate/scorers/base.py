@@ -1,6 +1,7 @@
 """What a scorer is. Built-in ones and a plugin's alike extend `Scorer`."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from math import exp
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -12,10 +13,23 @@ from slmgate.settings import Place
 
 
 class Answer(Struct, frozen=True):
-    """What a generation says once its reasoning is taken out."""
+    """What a generation says once its reasoning is taken out.
+
+    `logprobs` has the log-probability of each generated token, reasoning included, if the task asked for them.
+    `choices` has the log-probability of each label among all of them, if the model chose by likelihood.
+    """
 
     text: str
     tool_calls: list[dict[str, Any]] | None = None
+    logprobs: list[float] | None = None
+    choices: dict[str, float] | None = None
+
+    @property
+    def confidence(self) -> float | None:
+        """The probability of this answer, or None if the backend gave no probabilities."""
+        if self.choices:
+            return exp(self.choices[self.text]) if self.text in self.choices else 0.0
+        return exp(min(sum(self.logprobs), 0.0)) if self.logprobs else None
 
 
 class Unscored(Struct, frozen=True):

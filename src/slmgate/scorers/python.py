@@ -55,6 +55,9 @@ class Grading(Scorer):
     def score(self, example: Example, answer: Answer) -> Score | Unscored:
         row = {**example.extra, "id": example.id, "input": example.input, "expected": example.expected}
         row |= {"slices": example.slices, "output_tool_calls": answer.tool_calls}
+        if (confidence := answer.confidence) is not None:
+            row |= {"output_confidence": confidence, "output_logprobs": answer.logprobs}
+            row |= {"output_choices": answer.choices}
         returned = self._call(answer.text, _copied(row))
         values: dict[str, Any] = dict(returned) if isinstance(returned, Mapping) else {SCORE: returned}
         extracted, reason, failure = (values.pop(key, None) for key in _WORDS)

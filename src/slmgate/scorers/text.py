@@ -1,11 +1,12 @@
 """Reading a model's text: its answer, its run-on turns, and the differences that do not count."""
 
 import json
+import math
 import re
 import unicodedata
 from typing import Any, Literal
 
-from slmgate.records import Example, Generation, Score
+from slmgate.records import Example, Generation, Likelihoods, Score
 from slmgate.scorers.base import Answer, expected_of
 from slmgate.scorers.languages import column
 from slmgate.scorers.reasoning import without_reasoning
@@ -32,11 +33,20 @@ def answer_of(generation: Generation) -> Answer | Score:
     """What there is to grade, or the 0 of a generation that never came to an answer."""
     if unanswered := _UNANSWERED.get(generation.finish_reason):
         return Score(0.0, None, *unanswered)
+    if generation.likelihoods and generation.likelihoods.labels:
+        return Answer(generation.text, choices=_shares(generation.likelihoods))
     text, unfinished, written_calls = without_reasoning(generation.text, generation.thinking)
     tool_calls = generation.tool_calls or written_calls
     if unfinished and not text and not tool_calls:
         return Score(0.0, None, "the output ends inside its reasoning", "unfinished reasoning")
-    return Answer(text, tool_calls)
+    return Answer(text, tool_calls, generation.logprobs)
+
+
+def _shares(found: Likelihoods) -> dict[str, float]:
+    """Each label's log-probability, given that the answer is one of the labels."""
+    best = max(found.log_likelihoods)
+    total = math.log(sum(math.exp(own - best) for own in found.log_likelihoods))
+    return {label: own - best - total for label, own in zip(found.labels, found.log_likelihoods, strict=True)}
 
 
 def turns(text: str) -> list[str]:

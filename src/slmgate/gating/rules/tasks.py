@@ -109,6 +109,17 @@ def _sampling(pair: Pair) -> Iterator[Reason]:
 
 
 @pair_rule("task")
+def _choosing(pair: Pair) -> Iterator[Reason]:
+    chooses = {name: bool(run.manifest.prompting.choose) for name, run in _sides(pair) if run.manifest}
+    if len(set(chooses.values())) == 2:
+        message = (
+            f"the {next(filter(chooses.get, chooses))} chooses its answers by likelihood, and the other side generates "
+            "them. A chosen answer is never malformed, so this comparison holds only if your product chooses too."
+        )
+        yield task_reason(pair, "warn", "choosing", message)
+
+
+@pair_rule("task")
 def _token_limit(pair: Pair) -> Iterator[Reason]:
     cut = np.array([[is_cut_off(old), is_cut_off(new)] for old, new in pair.outcomes], bool)
     if not cut.any():
