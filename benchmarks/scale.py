@@ -1,4 +1,4 @@
-"""Ten times the examples: a run against a server that answers at once, then a gate of that run against a file."""
+"""Ten times the examples: a run on a server that answers at once, a gate against a file, and their history."""
 
 import tempfile
 from collections import deque
@@ -20,7 +20,9 @@ def costs(n, url):
         run = timed([SLMGATE, "run", url, *work, "--allow-unpinned", "--concurrency", 32], folder)
         gate = timed([SLMGATE, "gate", "new.jsonl", "--baseline", run.json["runs"][0]["id"], *work], folder)
         assert gate.json["rows"][0]["worse"] == n / 50
-        return run, gate
+        history = timed([SLMGATE, "history", "--json"], folder)
+        assert len(history.json["falls"]) == 1
+        return run, gate, history
 
 
 if __name__ == "__main__":
@@ -28,5 +30,5 @@ if __name__ == "__main__":
         server.requests = server.headers = deque(maxlen=1)
         small, large = (costs(n, server.url) for n in SIZES)
     table("command", "20,000, s", "200,000, s", "ratio", "peak memory at 200,000, MB")
-    for name, few, many in zip(("run", "gate"), small, large, strict=True):
+    for name, few, many in zip(("run", "gate", "history"), small, large, strict=True):
         row(f"`{name}`", few.seconds, many.seconds, many.seconds / few.seconds, round(many.peak_mb))

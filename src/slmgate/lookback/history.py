@@ -1,6 +1,6 @@
 """`history`: one metric across the stored runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from slmgate.config.spec import TaskSpec
 from slmgate.data.variants import counted_in
 from slmgate.episodes.transcripts import output_of
 from slmgate.errors import UsageError
-from slmgate.gating.corpus import corpus_values
+from slmgate.gating.corpus import corpus_values, definitions
 from slmgate.lookback.listing import matching_runs
 from slmgate.lookback.trend import Trend
 from slmgate.progress import log, track
@@ -67,9 +67,8 @@ def history(
         for name in dict.fromkeys(run.task for run in headers):
             source = _TaskRuns(project, [run for run in headers if run.task == name], rescore, scorer)
             trend = Trend(metric, slice, source.policy(), source.spec.cluster, tested=example is None)
-            for run in source.runs():
-                if outcomes := subject.outcomes_in(run):
-                    trend.add(replace(run, outcomes=outcomes), subject.output(outcomes))
+            for header, outcomes in source.runs():
+                subject.follow(trend, header, outcomes)
             if any(point.value is not None for point in trend.points):
                 points |= {point.run: point for point in trend.points}
                 falls += filter(None, [trend.first_fall()])
@@ -87,22 +86,25 @@ class _Subject:
         self.metrics: set[str] = set()
         self.slices = {OVERALL}
 
-    def outcomes_in(self, run: Run) -> list[Outcome]:
-        self.metrics.update(*(outcome.scores for outcome in run.outcomes))
-        self.metrics.update(corpus_values(run))
-        self.slices.update(*(outcome.example.slices for outcome in run.outcomes))
-        return [
-            outcome
-            for outcome in run.outcomes
-            if self.example in (None, outcome.example.id) and self.slice in counted_in(outcome.example)
-        ]
-
-    def output(self, outcomes: list[Outcome]) -> str | None:
-        shown = self.example is not None and (self.show_heldout or outcomes[0].example.split != "heldout")
-        return output_of(outcomes[0]) if shown else None
+    def follow(self, trend: Trend, header: Run, outcomes: Iterable[Outcome]) -> None:
+        """Adds a run to the trend, if any of its outcomes is followed."""
+        kept, output = [], None
+        for outcome in outcomes:
+            self.metrics.update(outcome.scores)
+            self.slices.update(outcome.example.slices)
+            if self.example in (None, outcome.example.id) and self.slice in counted_in(outcome.example):
+                kept.append(trend.reduced(outcome))
+                if self.example is not None and (self.show_heldout or outcome.example.split != "heldout"):
+                    output = output_of(outcome)
+        run = replace(header, outcomes=kept)
+        self.metrics.update(one.name for one in definitions(run) if not one.by_class)
+        if self.metric not in self.metrics:
+            self.metrics.update(corpus_values(run))
+        if kept:
+            trend.add(run, output)
 
     def not_found(self) -> UsageError:
-        for noun, name, known in (("metric", self.metric, self.metrics), ("slice", self.slice, self.slices)):
+        for noun, name, known in (("slice", self.slice, self.slices), ("metric", self.metric, self.metrics)):
             if name not in known:
                 return UsageError(f"No run has the {noun} {name!r}. {suggest(name, known)}")
         where = f"the slice {self.slice}" if self.example is None else f"an example {self.example!r} in {self.slice}"
@@ -133,14 +135,17 @@ class _TaskRuns:
 
     def policy(self) -> Policy:
         """Some scorers say that less is better on a metric, and only the config can load them."""
-        if self.configured and not self.scorer and (self.rescore or self.kinds & {"python", "label", "check"}):
+        count_faults = self.kinds & {"python", "label", "check", "confidence"}
+        if self.configured and not self.scorer and (self.rescore or count_faults):
             return policy_of(self.project, whole_task(self.project, self.name))
         return task_policy(self.project.config, self.name, self.spec)
 
-    def runs(self) -> Iterator[Run]:
-        stored = track((self.project.store.load_run(run.id) for run in self.headers), self.name, len(self.headers))
+    def runs(self) -> Iterator[tuple[Run, Iterable[Outcome]]]:
+        """Each run's header, and its outcomes."""
+        store, headers = self.project.store, track(self.headers, self.name, len(self.headers))
+        stored = (store.load_run(header.id) for header in headers)
         if not (self.rescore or self.scorer):
-            yield from stored
+            yield from ((header, store.outcomes(header)) for header in headers)
         elif self.rescore and self.configured:
             today = prepare_tasks(self.project.config, {"task": self.name, "split": "all", "scorer": self.scorer})[0]
             yield from (self._scored(_relabelled(run, today), self.project.scoring(today)) for run in stored)
@@ -156,12 +161,11 @@ class _TaskRuns:
         place = self.project.config.place / "tasks" / self.name
         return Task(self.name, spec, place, dataset, examples, "all", None, None, self.project.config.gate)
 
-    def _scored(self, run: Run, scoring: Scoring) -> Run:
-        """The run with new scores, and with a manifest that names the scorers that gave them."""
+    def _scored(self, run: Run, scoring: Scoring) -> tuple[Run, list[Outcome]]:
+        """New scores, and a header whose manifest names the scorers that gave them."""
         outcomes = scoring.outcomes([o.example for o in run.outcomes], [o.generations for o in run.outcomes])
-        return replace(
-            run, outcomes=outcomes, manifest=run.manifest and replace(run.manifest, scorers=scoring.manifest())
-        )
+        manifest = run.manifest and replace(run.manifest, scorers=scoring.manifest())
+        return replace(run, outcomes=[], manifest=manifest), outcomes
 
 
 def _relabelled(run: Run, task: Task) -> Run:

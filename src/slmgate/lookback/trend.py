@@ -1,5 +1,6 @@
 """A metric across one task's runs, and the first run at which it fell."""
 
+from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -9,11 +10,14 @@ from slmgate.config.policy import Policy
 from slmgate.gating.corpus import corpus_values
 from slmgate.gating.pairs import Pair, cluster_of
 from slmgate.gating.rows import row_results
-from slmgate.records import SCORE, Example, Outcome, Run
+from slmgate.records import SCORE, Example, Outcome, Run, digest
 from slmgate.results.decision import Row
 from slmgate.results.history import Fall, Point
 
 FALSE_FALL = 0.05
+
+# All reduced outcomes share their empty parts, which would otherwise take most of the memory.
+_BLANK = Outcome(Example(""))
 
 
 class _Seen(NamedTuple):
@@ -41,8 +45,21 @@ class Trend:
         self._before: Run | None = None
         self._last: _Seen | None = None
         self._best: _Seen | None = None
+        self._scores = lru_cache(maxsize=1024)(lambda name, value: {name: value})
+
+    def reduced(self, outcome: Outcome) -> Outcome:
+        """The little that is kept of an outcome. With no other metric and no slice, a pair gives the one wanted row."""
+        example = replace(_BLANK.example, id=outcome.example.id, expected=_meaning(outcome.example))
+        if self.cluster:
+            example = replace(example, extra={"cluster": cluster_of(outcome.example, self.cluster)})
+        if not outcome.scores:
+            return replace(_BLANK, example=example)
+        name = next(name for name in (self.metric, SCORE, *outcome.scores) if name in outcome.scores)
+        counts = _BLANK.counts if name == self.metric else outcome.counts
+        return replace(_BLANK, example=example, scores=self._scores(name, outcome.scores[name]), counts=counts)
 
     def add(self, run: Run, output: str | None = None) -> None:
+        """Takes the next run, whose outcomes are `reduced`."""
         point = self._point(run, output)
         if point.scorers_changed:
             self._last = self._best = None  # Scores from different scorers say nothing of the model.
@@ -101,11 +118,11 @@ class Trend:
         """Over the examples that both runs scored, and that kept their question and label."""
         earlier = {outcome.example.id: outcome for outcome in old.outcomes if self._bears(outcome)}
         shared = [
-            (self._bare(before), self._bare(after))
+            (before, after)
             for after in new.outcomes
             if self._bears(after)
             and (before := earlier.get(after.example.id))
-            and _meaning(before.example) == _meaning(after.example)
+            and before.example.expected == after.example.expected
         ]
         if not shared:
             return None
@@ -124,14 +141,8 @@ class Trend:
     def _bears(self, outcome: Outcome) -> bool:
         return self.metric in outcome.scores or bool(outcome.counts)
 
-    def _bare(self, outcome: Outcome) -> Outcome:
-        """With no other metric and no slice, a pair gives the one row that is wanted."""
-        extra = {"cluster": cluster_of(outcome.example, self.cluster)} if self.cluster else {}
-        example = Example(outcome.example.id, extra=extra)
-        if self.metric in outcome.scores:
-            return Outcome(example, scores={self.metric: outcome.scores[self.metric]})
-        return Outcome(example, scores={SCORE: outcome.scores[SCORE]}, counts=outcome.counts)
 
-
-def _meaning(example: Example) -> object:
-    return example.input, example.expected, example.extra.get("check"), example.extra.get("tools")
+def _meaning(example: Example) -> bytes:
+    """A hash of the question and its label."""
+    parts = example.input, example.expected, example.extra.get("check"), example.extra.get("tools")
+    return bytes.fromhex(digest(parts)[:24])

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _BUSY_SECONDS = 120
 _KEYS_PER_QUERY = 900
+_OUTCOMES_AT_ONCE = 10_000
 _SHORTEST_ID = 6
 _HEADER = "SELECT id, model, task, dataset, time, manifest FROM stored_runs"
 
@@ -181,18 +182,29 @@ class Store:
         if (run_id := self.find_run(prefix)) is None:
             raise UsageError(f"The store {self.folder} has no run {prefix!r}. `slmgate runs` lists them.")
         run = _header(self.db.execute(f"{_HEADER} WHERE id = ?", (run_id,)).fetchone())
+        return replace(run, outcomes=list(self.outcomes(run)))
+
+    def outcomes(self, run: Run) -> Iterator[Outcome]:
+        """The outcomes of the run with this header, in their order. Only a few are in memory at a time."""
+        assert run.manifest is not None
+        for start in range(0, run.manifest.selection.n, _OUTCOMES_AT_ONCE):
+            yield from self._some_outcomes(run, start, min(start + _OUTCOMES_AT_ONCE, run.manifest.selection.n))
+
+    @_explained
+    def _some_outcomes(self, run: Run, start: int, end: int) -> list[Outcome]:
         assert run.manifest is not None
         rows = self.db.execute(
             "SELECT e.body, o.body FROM stored_outcomes o "
-            "JOIN stored_examples e ON e.dataset_sha256 = ? AND e.id = o.example WHERE o.run = ? ORDER BY o.position",
-            (run.manifest.dataset_sha256, run_id),
+            "CROSS JOIN stored_examples e ON e.dataset_sha256 = ? AND e.id = o.example "
+            "WHERE o.run = ? AND o.position >= ? AND o.position < ? ORDER BY o.position",
+            (run.manifest.dataset_sha256, run.id, start, end),
         )
         stored = [(_decode_example(example), _decode_outcome(body)) for example, body in rows]
         keys = {key for _, outcome in stored for key in outcome.generations if isinstance(key, str)}
         generations = self.generations(keys)
-        if len(stored) != run.manifest.selection.n or len(generations) != len(keys):
-            raise StoreError(f"a part of run {run_id} is missing")
-        return replace(run, outcomes=[_restored(example, outcome, generations) for example, outcome in stored])
+        if len(stored) != end - start or len(generations) != len(keys):
+            raise StoreError(f"a part of run {run.id} is missing")
+        return [_restored(example, outcome, generations) for example, outcome in stored]
 
     @_explained
     def add_decision(self, entry: Entry, decision: Decision) -> None:
