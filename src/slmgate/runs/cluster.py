@@ -3,11 +3,12 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -25,11 +26,15 @@ _CALLS_AT_ONCE = 256
 
 @dataclass(eq=False)
 class Job:
-    """A call for one worker, which needs `gpus` of them where workers have any."""
+    """A call for one worker, which needs `gpus` of them where workers have any.
+
+    Jobs with the same `prefix` compute the same beginning of a prompt, so one worker should do them all.
+    """
 
     call: Callable[[], Any]
     gpus: int = 1
     failures: int = 0
+    prefix: Hashable = field(default_factory=object)
 
 
 class Cluster:
@@ -46,6 +51,7 @@ class Cluster:
         self._address = address
         self._patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         self._lines_held: dict[str, object] = {}
+        self._prefixes_held: dict[str, Hashable] = {}
         with ExitStack() as opened:
             # A job carries its data, so that a lost worker takes none with it. Failures are told once, by us.
             opened.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}))
@@ -147,7 +153,9 @@ class Cluster:
             ]:
                 if held.get(worker) not in open_lines:
                     held[worker] = min(open_lines, key=[held[other] for other in busy].count)
-                job = waiting[held[worker]].popleft()
+                others = {self._prefixes_held.get(other) for other in workers if other != worker}
+                job = take_job(waiting[held[worker]], self._prefixes_held.get(worker), others)
+                self._prefixes_held[worker] = job.prefix
                 resources = {GPU: job.gpus} if workers[worker] else None
                 busy[worker] = job, self._submit(job.call, workers=[worker], resources=resources)
         if not busy:
@@ -211,6 +219,16 @@ def cluster_executor(address: str) -> Iterator[Executor]:
             yield calls
         finally:
             calls.shutdown(wait=False, cancel_futures=True)
+
+
+def take_job(line: deque[Job], own: Hashable, others: set[Hashable]) -> Job:
+    """The next job with the worker's own prefix, or else with one that no other worker has.
+
+    A worker shares another's prefix only when it would otherwise be idle. It then starts from the far end.
+    """
+    preferred = chain((job for job in line if job.prefix == own), (job for job in line if job.prefix not in others))
+    line.remove(job := next(preferred, line[-1]))
+    return job
 
 
 def _able(workers: dict[str, float], gpus: int) -> list[str]:

@@ -17,6 +17,7 @@ from slmgate.errors import UsageError
 from slmgate.progress import log
 from slmgate.records import Identity, Request
 from slmgate.runs.cluster import Cluster, Job, blamed
+from slmgate.runs.cluster_batches import batches
 from slmgate.runs.cluster_worker import Order, Proof, perform, prove, release
 from slmgate.settings import Place
 
@@ -66,17 +67,20 @@ class OnCluster:
     def line(self) -> str:
         return self.identity().sha256
 
-    def jobs(self, requests: Sequence[Request]) -> Iterator[tuple[Job, int]]:
-        """Each batch with the index of its first request. How they are cut does not depend on the workers."""
-        size = self.identity().settings["concurrency"]
-        for start in range(0, len(requests), size):
-            yield self._job("generate", list(requests[start : start + size])), start
+    def jobs(self, requests: Sequence[Request]) -> Iterator[tuple[Job, list[int]]]:
+        """Each batch with the places of its requests, which are of one kind. The workers do not affect the batches."""
+        call = object()
+        for places, prefix in batches(requests, self.identity().settings["concurrency"]):
+            method = "generate" if requests[0].kind == "generate" else "likelihoods"
+            job = self._job(method, [requests[place] for place in places])
+            job.prefix = call, prefix
+            yield job, places
 
     def generate(self, requests: Sequence[Request]) -> Answers:
-        starts = dict(self.jobs(requests))
-        with closing(self._cluster.spread({self.line: list(starts)})) as finished:
+        places = dict(self.jobs(requests))
+        with closing(self._cluster.spread({self.line: list(places)})) as finished:
             for job, answers in finished:
-                yield from ((starts[job] + index, answer) for index, answer in answers)
+                yield from ((places[job][index], answer) for index, answer in answers)
 
     def close(self) -> None:
         self._local.close()
@@ -105,6 +109,9 @@ class OnCluster:
 
 
 class _WithLogits(OnCluster):
+    def likelihoods(self, requests: Sequence[Request]) -> Answers:
+        return self.generate(requests)
+
     def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]:
         return list(self._call("tokenize", text, add_bos=add_bos))
 

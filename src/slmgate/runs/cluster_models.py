@@ -14,7 +14,7 @@ from slmgate.runs.tasks import Task
 def generate_together(cluster: Cluster, models: Sequence[Model], tasks: Sequence[Task]) -> None:
     """Stores what the models lack for the tasks, in the batches that each would have alone."""
     lines: dict[str, list[Job]] = defaultdict(list)
-    owners: dict[Job, tuple[Model, list[str], int]] = {}
+    owners: dict[Job, tuple[Model, list[str]]] = {}
     total = 0
     for model in models:
         if isinstance(backend := model.backend, OnCluster):
@@ -22,16 +22,16 @@ def generate_together(cluster: Cluster, models: Sequence[Model], tasks: Sequence
                 missing = model.unanswered(model.requests(task, task.examples))
                 keys = list(missing)
                 total += len(keys)
-                for job, start in backend.jobs(list(missing.values())):
+                for job, places in backend.jobs(list(missing.values())):
                     lines[backend.line].append(job)
-                    owners[job] = model, keys, start
+                    owners[job] = model, [keys[place] for place in places]
 
     def kept() -> Iterator[None]:
         with closing(cluster.spread(lines)) as finished:
             for job, answers in finished:
-                model, keys, start = owners[job]
+                model, keys = owners[job]
                 for index, answer in answers:
-                    model.keep_ahead(keys[start + index], answer)
+                    model.keep_ahead(keys[index], answer)
                     yield None
 
     if total:
