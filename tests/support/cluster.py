@@ -1,4 +1,4 @@
-"""A real Dask scheduler and worker processes, started as the docs show, on 127.0.0.1 only."""
+"""A real Dask scheduler and worker processes, started as the docs show, on 127.0.0.1 or on hosts of our own."""
 
 import json
 import os
@@ -7,12 +7,21 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
 from slmgate.backends.child import start_child, stop_child
 
-LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+class Host(NamedTuple):
+    """An address, and the words before a command that run it there."""
+
+    address: str
+    wrapper: tuple = ()
+
+
+LOOPBACK = Host("127.0.0.1")
 
 
 def until(condition, seconds=120):
@@ -24,17 +33,17 @@ def until(condition, seconds=120):
 
 
 class DaskCluster:
-    def __init__(self, folder):
+    def __init__(self, folder, host=LOOPBACK):
         self.folder = folder
         self.file = folder / "scheduler.json"
         self._processes = []
-        self.scheduler = self._start("scheduler", "--port", "0", "--scheduler-file", self.file)
+        self.scheduler = self._start("scheduler", "--port", "0", "--scheduler-file", self.file, host=host)
         self._await(self.scheduler, "Scheduler at")
         self.address = json.loads(until(lambda: self.file.exists() and self.file.read_text()))["address"]
 
-    def worker(self, *arguments, **env):
+    def worker(self, *arguments, host=LOOPBACK, **env):
         """The process of `dask worker`. Its child is the worker proper, a daemon."""
-        process = self._start("worker", self.address, *arguments, env=env)
+        process = self._start("worker", self.address, *arguments, host=host, env=env)
         self._await(process, "Registered to")
         return process
 
@@ -47,11 +56,12 @@ class DaskCluster:
     def close(self):
         self.kill(*reversed(self._processes))
 
-    def _start(self, command, *arguments, env=None):
+    def _start(self, command, *arguments, host, env=None):
+        bound = ("--host", host.address, "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
         log = self.folder / f"{len(self._processes)}.log"
         with log.open("w") as output:
             process = start_child(
-                [sys.executable, "-m", "dask", command, *LOOPBACK, *arguments],
+                [*host.wrapper, sys.executable, "-m", "dask", command, *bound, *arguments],
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 cwd=self.folder,
