@@ -20,20 +20,20 @@ class Step(NamedTuple):
 
 def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
     """Yields the items, and logs how far they are as a record with a `step`, at most ten times a second."""
-    started = told = time.monotonic()
+    started = reported = time.monotonic()
     done = 0
 
-    def tell(last: bool = False) -> None:
+    def report(last: bool = False) -> None:
         step = Step(label, done, total, time.monotonic() - started, last)
         log.debug("%s: %d of %d", label, done, total, extra={"step": step})
 
-    tell()
+    report()
     try:
         for item in items:
             done += 1
-            if time.monotonic() - told > 0.1:
-                told = time.monotonic()
-                tell()
+            if time.monotonic() - reported > 0.1:
+                reported = time.monotonic()
+                report()
             yield item
     finally:
-        tell(last=True)
+        report(last=True)

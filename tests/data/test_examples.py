@@ -61,7 +61,7 @@ def test_a_row_is_read(project, jsonl, row, parts):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"id": "a", "input": "again"}, "the id 'a' is taken: it is on line 1 too"),
+        ({"id": "a", "input": "again"}, "the id 'a' is already used on line 1"),
         ({"input": "q", "slices": ["overall"]}, "'overall' is reserved"),
         ({"input": {"text": "q"}}, "must be text or a list of messages"),
         ({"messages": [{"content": "q"}]}, 'message 1 needs a "role"'),
@@ -124,7 +124,7 @@ def test_a_limit_keeps_every_incident_and_room_for_the_rest(incidents, others):
 
 
 def test_a_plain_file_has_no_heldout_split():
-    with pytest.raises(DataError, match="a plain file is all dev"):
+    with pytest.raises(DataError, match="a plain file has only the dev split"):
         select(dataset_of(en=3), "heldout", None)
 
 

@@ -72,7 +72,7 @@ def test_promptfoo_results_pair_by_test_and_a_failed_assertion_scores_zero(proje
     assert [reason.examples for reason in decision.reasons if reason.rule == "missing-scores"] == [("2",)]
     both = write("both.json", [promptfoo(0, "4", True), promptfoo(0, "5", False, prompt=1)])
     assert {row.task for row in slmgate.compare(both, both).rows} == {"prompt-0", "prompt-1"}
-    with pytest.raises(DataError, match="different examples by the same id"):
+    with pytest.raises(DataError, match="the same id for different examples"):
         slmgate.compare(old, write("other.json", [promptfoo(0, "4", True, vars={"q": "other"})]))
 
 

@@ -102,7 +102,7 @@ def test_a_bad_file_or_name_publishes_nothing(add, project):
 def test_two_publishers_cannot_take_one_version(add, project, examples):
     slow = Draft(Registry(project), "tickets")
     add(tickets(2))
-    with pytest.raises(DataError, match="published meanwhile"):
+    with pytest.raises(DataError, match="published by another process"):
         slow.publish([Example("late", "q", "a")], {})
     assert list(examples()) == ["t0", "t1"]
 

@@ -149,7 +149,7 @@ def test_a_limit_at_which_both_fail_is_said_to_show_nothing(lane):
     prompt = "{{ input }}{% if input | length > 500 %} -1{% endif %}"
     with Server(lambda body: answer(ticket(body), len(prompt_of(body).split()))) as server:
         decision = lane(server, task={"prompt": prompt}, context=200, context_examples=8).json
-    assert any(level == "note" and "no drop can show" in text for level, text in reasons(decision, "context"))
+    assert any(level == "note" and "a drop cannot be detected" in text for level, text in reasons(decision, "context"))
 
 
 def test_a_server_that_fails_its_timing_is_inconclusive_and_keeps_its_quality(lane):

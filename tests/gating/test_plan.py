@@ -31,7 +31,7 @@ def test_a_suite_is_planned_before_anything_runs(team, cli, project):
     plan = cli("plan", "--task", "t", "--critical", "lang:de", "--json").json
     sizes = [(row["slice"], row["n"], row["critical"]) for row in plan["slices"]]
     assert sizes == [("overall", 240, True), ("lang:de", 120, True), ("lang:en", 120, False)]
-    assert plan["assumed_rates"] and "An equal model is blocked" in cli("plan").stdout
+    assert plan["assumed_rates"] and "An equally good model is blocked" in cli("plan").stdout
 
 
 @pytest.mark.parametrize("wrong", [{"drop": 5}, {"sizes": [0]}, {"baseline": "old.jsonl"}, {"churn": -1}])

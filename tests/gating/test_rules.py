@@ -211,7 +211,8 @@ def test_losses_inside_a_slice_are_not_blamed_on_its_words():
 def test_the_group_is_told_with_its_counts():
     examples = [Example(f"e{n}", "x", {"order_id": str(n).zfill(14 if n < 31 or n > 380 else 12)}) for n in range(400)]
     assert [told.message for told in decided(flips(400, 33), examples).explanations] == [
-        "31 of 33 losses have an order_id longer than 12 characters, against 19 of the 367 examples that held."
+        "31 of 33 losses have an order_id longer than 12 characters, "
+        "against 19 of the 367 examples that did not get worse."
     ]
 
 

@@ -69,7 +69,7 @@ def test_bias_to_length(jsonl):
         ([{"id": 1, "label": "A", "judge": "A"}], "column `human`"),
         ([{"id": 1, "human": "A"}], "--judge"),
         (rows((1, "A", "A")) * 2, "line 2: the id '0' is on line 1 too"),
-        (rows((1, "ok", "A"), (1, "poor", "B")), "same words"),
+        (rows((1, "ok", "A"), (1, "poor", "B")), "same labels"),
     ],
 )
 def test_files_that_cannot_calibrate(jsonl, labels, message):

@@ -75,7 +75,7 @@ def test_a_checkpoints_own_code_does_not_run_unless_asked(cli, jsonl, small_mode
 def test_a_cut_off_gguf_is_refused_by_name(cli, jsonl, gguf, project, kept):
     (project / "cut.gguf").write_bytes(gguf("Q8_0").read_bytes()[:kept])
     data = jsonl("one.jsonl", [{"input": "a", "expected": "b"}])
-    assert "cut.gguf: not a whole GGUF" in cli("run", "cut.gguf", "--data", data, status=2).stderr
+    assert "cut.gguf: not a complete GGUF" in cli("run", "cut.gguf", "--data", data, status=2).stderr
 
 
 def test_a_build_records_what_it_holds_and_is_not_repeated(cli, gguf, project):
@@ -91,7 +91,7 @@ def test_a_build_records_what_it_holds_and_is_not_repeated(cli, gguf, project):
 
 def test_what_cannot_be_built_is_refused(cli, gguf, project):
     assert "Did you mean 'Q4_K_M'" in cli("build", gguf("F16"), "-q", "Q4_KM", status=2).stderr
-    assert "quantized already" in cli("build", gguf("Q8_0"), status=2).stderr
+    assert "already quantized" in cli("build", gguf("Q8_0"), status=2).stderr
     assert "not a llama.cpp checkout" in cli("build", gguf("F16"), "--llama-cpp", project, status=2).stderr
     assert not list(project.glob("*.gguf"))
 

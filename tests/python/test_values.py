@@ -49,7 +49,7 @@ def test_class_numbers_are_read_as_their_names(project):
         ([], "holds no examples"),
         (["a question"], "row 1: a row must be a mapping"),
         ([{"input": "a"}, {"input": "b", "photo": object()}], "row 2: a value of type object"),
-        ([{"id": 1, "input": "a"}, {"id": 1, "input": "b"}], "row 2: the id '1' is taken"),
+        ([{"id": 1, "input": "a"}, {"id": 1, "input": "b"}], "row 2: the id '1' is already used"),
         ({"train": [], "test": []}, "one split"),
         (7, "must be a path"),
     ],

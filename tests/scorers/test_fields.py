@@ -177,7 +177,7 @@ def test_gold_may_be_json_text():
         (fields(a={"type": "number", "tolerence": 1}), {"a": 1}, ConfigError, "Did you mean 'tolerance'"),
         (fields(**{"*": "ignore"}), {"a": 1}, ConfigError, "pass every answer"),
         (fields(a="number"), {"a": "lots"}, DataError, 'in a, "lots" is no number'),
-        (fields(a="date"), {"a": "01/02/2024"}, DataError, "can be two dates"),
+        (fields(a="date"), {"a": "01/02/2024"}, DataError, "can be read as two different dates"),
         ("fields", {"a": {"$any": "x"}}, DataError, "must be a list"),
         ("fields", "refund", DataError, "not a JSON object"),
     ],

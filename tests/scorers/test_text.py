@@ -96,7 +96,7 @@ def test_a_check_that_only_names_its_type_looks_for_expected(kind, value, text, 
         ({"type": "substr", "value": ""}, "empty"),
         ({"type": "all", "value": []}, "empty"),
         ({"type": "substr", "value": ["a", "b"]}, "takes one value"),
-        ({"type": "regex", "value": "(a"}, "no regular expression"),
+        ({"type": "regex", "value": "(a"}, "not a regular expression"),
     ],
 )
 def test_a_bad_check_is_refused_before_inference(check, cause):

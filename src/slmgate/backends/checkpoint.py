@@ -77,10 +77,10 @@ def find_checkpoint(
         raise DataError(f"{folder}: a checkpoint is a folder, and this is a file.")
     if not (folder / "adapter_config.json").exists():
         if base:
-            raise ConfigError(f"{place / 'base'}: {source} is no adapter, so it takes no base.")
+            raise ConfigError(f"{place / 'base'}: {source} is not an adapter, so `base` does not apply.")
         return Checkpoint(folder, locate(adapter, place) if adapter else None)
     if adapter and adapter != source:
-        raise ConfigError(f"{place / 'adapter'}: {source} is an adapter already.")
+        raise ConfigError(f"{place / 'adapter'}: {source} is already an adapter.")
     base = base or read_json(folder / "adapter_config.json").get("base_model_name_or_path")
     if not base:
         raise ConfigError(f"{folder}: the adapter does not name its base. Name it with `base:`.")

@@ -111,8 +111,8 @@ class ChildProcess:
         status = self.process.returncode
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         return BackendError(
-            f"{self.name}: the runtime crashed ({cause}). Finished outputs are stored, and the same command "
-            f"goes on from there.{self.log_tail()}"
+            f"{self.name}: the runtime crashed ({cause}). Finished outputs are stored. Run the same command "
+            f"to continue.{self.log_tail()}"
         )
 
     def close(self) -> None:

@@ -168,7 +168,9 @@ class Command:
             greeting = self._exchange(self._child, b"", _Greeting, lambda line: "slmgate" in line)
             if self._greeting not in (None, greeting):
                 self.close()
-                raise BackendError(f"{self._place}: the runner changed its model or settings in the run. Run again.")
+                raise BackendError(
+                    f"{self._place}: the runner changed its model or settings during the run. Run again."
+                )
             self._greeting = greeting
         return self._child
 

@@ -43,4 +43,4 @@ def describe_cuts(generations: Iterable[Generation]) -> str | None:
         return None
     words, tokens = max(cut)
     prompts = "1 prompt" if len(cut) == 1 else f"{len(cut):,} prompts"
-    return f"cut {prompts} in silence. For example, {words:,} words were sent and {tokens:,} tokens were counted"
+    return f"silently cut {prompts}. For example, {words:,} words were sent and {tokens:,} tokens were counted"

@@ -48,7 +48,7 @@ def _read(path: Path) -> GgufInfo:
     try:
         readers = [gguf.GGUFReader(part) for part in gguf_parts(path)]
     except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise DataError(f"{path}: not a whole GGUF file; it may be cut off ({error}).") from None
+        raise DataError(f"{path}: not a complete GGUF file; it may be truncated ({error}).") from None
 
     def field(key: str) -> Any:
         found = readers[0].get_field(key)

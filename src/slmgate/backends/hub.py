@@ -60,4 +60,6 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str], so
                 "with `hf auth login`, or set HF_TOKEN to a token of the same account."
             ) from None
         cause = str(error).strip().splitlines()[0]
-        raise DataError(f"{source}: no such file or folder, and the Hub does not give it: {cause}") from None
+        raise DataError(
+            f"{source}: no such file or folder, and it cannot be downloaded from the Hub: {cause}"
+        ) from None

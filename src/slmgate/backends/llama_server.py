@@ -29,7 +29,9 @@ class LlamaServer(Launched):
         written, context = self.settings.flags, self.settings.context
         flags = split_command(written) if isinstance(written, str) else list(written)
         if taken := next((flag for flag in flags if _OURS.fullmatch(flag.partition("=")[0].replace("_", "-"))), None):
-            raise ConfigError(f"{self.place / 'flags'}: leave out {taken.partition('=')[0]}, which slmgate sets.")
+            raise ConfigError(
+                f"{self.place / 'flags'}: leave out {taken.partition('=')[0]}, which slmgate sets itself."
+            )
         flags = ["--ctx-size", str(context), *flags] if context else flags
         command = [str(program), *flags, "--model", str(weights), "--host", HOST, "--port", str(port), "--offline"]
         environment = {name: value for name, value in os.environ.items() if not _OUR_VARIABLES.fullmatch(name)}

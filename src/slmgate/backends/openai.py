@@ -75,7 +75,7 @@ class OpenAI:
 
         server = client.run(recognise(client, endpoint, self.settings))
         if self.only_kind not in (None, server.kind):
-            raise ConfigError(f"{self.place / 'backend'}: what answers at {server.endpoint} is not {self.only_kind}.")
+            raise ConfigError(f"{self.place / 'backend'}: the server at {server.endpoint} is not {self.only_kind}.")
         return server
 
     def pin(self) -> Identity:

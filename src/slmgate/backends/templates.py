@@ -97,7 +97,7 @@ def render_chat(
     if lost == "tools":
         raise ConfigError(
             f"Example {request.example!r} has tools, and the model's chat template leaves them out. "
-            "Name a template that shows them with `chat_template`."
+            "Set `chat_template` to a template that includes tools."
         )
     if lost:
         raise ConfigError(

@@ -84,9 +84,9 @@ class Canary:
             return
         needs = f"The canary {benchmark.pin.name} needs log-likelihoods, and {model.name}"
         if isinstance(model, StoredModel):
-            raise UsageError(f"{needs} has neither stored ones nor its weights at hand. Pack its canary runs too.")
+            raise UsageError(f"{needs} has none stored, and its weights are not available. Pack its canary runs too.")
         raise UsageError(
-            f"{needs}'s backend, {model.identity.backend}, gives none. Name its GGUF or checkpoint in its place, "
+            f"{needs}'s backend, {model.identity.backend}, does not report them. Use its GGUF or checkpoint instead, "
             "or a task that generates its answers, such as gsm8k."
         )
 

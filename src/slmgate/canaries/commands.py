@@ -16,17 +16,21 @@ commands = typer.Typer()
 
 @dataclass
 class Benchmarks:
-    """What to run, and how. A flag wins over the suite's `canary`."""
+    """What to run, and how. A flag overrides the suite's `canary`."""
 
     suite: Annotated[str | None, Option(metavar="NAME", help="Start from this suite's `canary`.")] = None
-    limit: Annotated[int | None, Option(min=1, help="Only the first so many items of each task.")] = None
-    fewshot: Annotated[int | None, Option(min=0, help="Solved items to show first. [default: the task's]")] = None
-    task_folder: Annotated[Path | None, Option(metavar="FOLDER", help="Task files of your own.")] = None
-    metric: Annotated[str | None, Option(metavar="NAME", help="The metric to judge by. [default: the first]")] = None
-    block: Annotated[bool, Option("--block", help="Block on a clear drop, and do not only warn.")] = False
-    concurrency: Annotated[int | None, Option(min=1, help="Requests or sequences in flight at once.")] = None
-    allow_unpinned: Annotated[bool, Option("--allow-unpinned", help="Accept a server of unknown weights.")] = False
-    resume: Annotated[bool, Option("--resume", help="Continue the last run on a server that is not verified.")] = False
+    limit: Annotated[int | None, Option(min=1, help="Use at most this many items of each task.")] = None
+    fewshot: Annotated[int | None, Option(min=0, help="The number of few-shot examples. [default: the task's]")] = None
+    task_folder: Annotated[Path | None, Option(metavar="FOLDER", help="A folder with your own task files.")] = None
+    metric: Annotated[str | None, Option(metavar="NAME", help="The metric to compare. [default: the first]")] = None
+    block: Annotated[bool, Option("--block", help="Block on a clear drop instead of warning.")] = False
+    concurrency: Annotated[int | None, Option(min=1, help="How many requests or sequences run at once.")] = None
+    allow_unpinned: Annotated[bool, Option("--allow-unpinned", help="Accept a server whose weights are unknown.")] = (
+        False
+    )
+    resume: Annotated[bool, Option("--resume", help="Continue the last run on a server with unverified weights.")] = (
+        False
+    )
     config: ConfigFile = None
 
 
@@ -37,13 +41,13 @@ def canary(
     benchmarks: Benchmarks,
     reports: Reports,
     baseline: Annotated[
-        str | None, Option(metavar="MODEL", help="As for gate. [default: slmgate.lock, or the config's]")
+        str | None, Option(metavar="MODEL", help="The model to compare with. [default: slmgate.lock, or the config's]")
     ] = None,
     task: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="A harness task or group. Can be repeated. [default: hellaswag, arc_easy]"),
     ] = None,
 ) -> None:
-    """Look for general damage with lm-evaluation-harness."""
+    """Check for a loss of general ability with lm-evaluation-harness."""
     names = [name.strip() for listed in task or () for name in listed.split(",")]
     deliver(slmgate.canary(model, baseline, tasks=names, **vars(benchmarks)), reports)

@@ -22,13 +22,15 @@ Seed = Annotated[int, Option(help="The same seed draws the same examples.")]
 
 @dataclass
 class Source:
-    """How to read a file that does not say it itself."""
+    """Options for reading a file whose layout cannot be detected."""
 
     input: Annotated[str | None, Option("--input", metavar="COL", help="The column of inputs. A dot descends.")] = None
     expected: Annotated[str | None, Option("--expected", metavar="COL", help="The column of labels.")] = None
-    slice: Annotated[list[str] | None, Option(metavar="COL", help="Gives slices COL:VALUE. Can be repeated.")] = None
+    slice: Annotated[
+        list[str] | None, Option(metavar="COL", help="A column to slice by, as COL:VALUE. Can be repeated.")
+    ] = None
     id: Annotated[str | None, Option("--id", metavar="COL", help="The column of ids.")] = None
-    header: Annotated[str | None, Option(metavar="A,B,..", help="Column names for a table that has none.")] = None
+    header: Annotated[str | None, Option(metavar="A,B,..", help="Column names, if the table has no header.")] = None
     sheet: Annotated[str | None, Option(metavar="NAME", help="The sheet of a workbook.")] = None
     separator: Annotated[str | None, Option(metavar="CHAR", help="The separator of a CSV file, or 'tab'.")] = None
     encoding: Annotated[str | None, Option(metavar="NAME", help="The text's encoding, such as cp1250.")] = None
@@ -94,7 +96,7 @@ def show(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Show the size of each slice, and mark those too small to judge."""
+    """Show the size of each slice, and mark the slices that are too small for a verdict."""
     from slmgate.report.datasets import show_summary
 
     emit(slmgate.data_show(dataset, config=config), json, show_summary)
@@ -102,7 +104,10 @@ def show(
 
 @data.command()
 def diff(
-    before: Annotated[str, Argument(metavar="DATA", help="Alone, it is compared with the version before it.")],
+    before: Annotated[
+        str,
+        Argument(metavar="DATA", help="A dataset version. If given alone, it is compared with the previous version."),
+    ],
     after: Annotated[str | None, Argument(metavar="[DATA]", help="A later version, or a file.")] = None,
     show_heldout: ShowHeldout = False,
     config: ConfigFile = None,
@@ -147,10 +152,10 @@ def incident(
     file: Annotated[Path, Argument(metavar="FILE", help="Failing inputs with their labels, or a gate's --json.")],
     name: Name,
     source: Source,
-    task: Annotated[str | None, Option(metavar="NAME", help="The task of the gate whose losses to take.")] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="Take the regressed examples of this task only.")] = None,
     json: Json = False,
 ) -> None:
-    """Add examples to the permanent incident slice, which every gate guards."""
+    """Add examples to the permanent incident slice, which every gate checks."""
     from slmgate.report.datasets import show_published
 
     emit(slmgate.data_incident(file, name=name, task=task, **source.options), json, show_published)
@@ -160,14 +165,18 @@ def incident(
 @grouped
 def sample(
     log: Annotated[Path, Argument(metavar="LOG", help="Production traffic, in any format that `add` reads.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The sheet: .csv, .jsonl or .parquet.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The sheet to write: .csv, .jsonl or .parquet.")
+    ],
     source: Source,
-    per_slice: Annotated[int, Option(min=1, help="How many to draw for each slice.")] = 50,
+    per_slice: Annotated[int, Option(min=1, help="How many inputs to sample per slice.")] = 50,
     seed: Seed = 0,
-    exclude: Annotated[list[str] | None, Option(metavar="DATA", help="Skip its inputs. Can be repeated.")] = None,
+    exclude: Annotated[
+        list[str] | None, Option(metavar="DATA", help="Skip inputs that are in this dataset. Can be repeated.")
+    ] = None,
     json: Json = False,
 ) -> None:
-    """Draw distinct inputs from a traffic log, as a sheet to label."""
+    """Sample distinct inputs from a traffic log, and write a sheet to label."""
     from slmgate.report.datasets import show_sheet
 
     sheet = slmgate.data_sample(
@@ -181,15 +190,13 @@ def fetch(
     public_set: Annotated[str, Argument(metavar="gsm8k|mmlu")],
     n: Annotated[int, Option("--n", min=1, help="How many examples to draw.")] = 500,
     seed: Seed = 0,
-    copy: Annotated[
-        Path | None, Option("--from", help="A local copy, as a file or folder, in place of the Hub.")
-    ] = None,
+    copy: Annotated[Path | None, Option("--from", help="Read this local file or folder instead of the Hub.")] = None,
     name: Annotated[str | None, Option("--name", metavar="NAME", help="[default: the set's own]")] = None,
     revision: Annotated[str | None, Option(metavar="COMMIT", help="The revision on the Hub.")] = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Freeze a seeded sample of a public test set, with a task ready to run."""
+    """Publish a seeded sample of a public test set, with a task that is ready to run."""
     from slmgate.report.datasets import show_published
 
     published = slmgate.data_fetch(public_set, n=n, seed=seed, copy=copy, name=name, revision=revision, config=config)
@@ -204,14 +211,16 @@ def overlap(
     against: Annotated[
         list[str] | None, Option(metavar="DATA", help="A dataset, task or file. Can be repeated. [default: all]")
     ] = None,
-    ngram: Annotated[int, Option(min=2, help="How many words in a row make a match.")] = 13,
-    clean: Annotated[Path | None, Option(metavar="FILE", help="Write the training file without its matches.")] = None,
+    ngram: Annotated[int, Option(min=2, help="How many consecutive words count as a match.")] = 13,
+    clean: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a copy of the training file without the matching rows.")
+    ] = None,
     show_heldout: ShowHeldout = False,
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Search on this Dask scheduler's workers.")] = None,
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Look for evaluation examples in training data. Exits 1 on a find."""
+    """Look for evaluation examples in training data. Exits 1 if any is found."""
     from slmgate.report.overlap import show_overlap
 
     report = slmgate.overlap(

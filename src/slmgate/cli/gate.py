@@ -23,18 +23,22 @@ class Method(StrEnum):
 class Bounds:
     """Keys of the config's `gate`, for use without a config."""
 
-    max_drop: Annotated[float | None, Option(min=0, max=1, help="The drop to tolerate. [default: 0.02]")] = None
-    min_slice: Annotated[int | None, Option(min=1, help="The fewest examples for a verdict. [default: 50]")] = None
-    max_false_block: Annotated[
-        float | None, Option(min=0, max=1, help="The chance of blocking an equal model. [default: 0.1]")
+    max_drop: Annotated[float | None, Option(min=0, max=1, help="The largest tolerated drop. [default: 0.02]")] = None
+    min_slice: Annotated[
+        int | None, Option(min=1, help="The minimum number of examples for a verdict. [default: 50]")
     ] = None
-    strict: Annotated[bool, Option("--strict", help="Every critical row must rule out a larger drop.")] = False
-    method: Annotated[Method | None, Option(help="`bootstrap` gives every row the plain bootstrap.")] = None
-    metric: Annotated[list[str] | None, Option(metavar="NAME", help="A further metric to gate. Can be repeated.")] = (
-        None
-    )
+    max_false_block: Annotated[
+        float | None, Option(min=0, max=1, help="The accepted chance of blocking an equally good model. [default: 0.1]")
+    ] = None
+    strict: Annotated[
+        bool, Option("--strict", help="Pass only if every critical row rules out a drop above --max-drop.")
+    ] = False
+    method: Annotated[
+        Method | None, Option(help="The interval method. `bootstrap` uses the plain bootstrap for every row.")
+    ] = None
+    metric: Annotated[list[str] | None, Option(metavar="NAME", help="An extra metric to gate. Can be repeated.")] = None
     lower_is_better: Annotated[
-        list[str] | None, Option(metavar="NAME", help="A metric, such as score, of which less is better.")
+        list[str] | None, Option(metavar="NAME", help="A metric, such as score, where lower is better.")
     ] = None
     range: Annotated[
         tuple[float, float] | None, Option(metavar="LOW HIGH", help="The scale of the score. [default: 0 1]")
@@ -57,16 +61,18 @@ class Bounds:
 
 @dataclass
 class FileKeys:
-    """Where a foreign file keeps the parts of a row."""
+    """The keys under which another tool's file stores ids, scores and slices."""
 
-    id_key: Annotated[str | None, Option(metavar="KEY", help="The key of a row's id. A dot descends: a.b")] = None
+    id_key: Annotated[str | None, Option(metavar="KEY", help="The key of a row's id. Use a.b for a nested key.")] = None
     score_key: Annotated[str | None, Option(metavar="KEY", help="The key, or the log's metric, to take as score.")] = (
         None
     )
     slice_keys: Annotated[
         list[str] | None, Option("--slice-key", metavar="KEY", help="A key whose values are slices. Can be repeated.")
     ] = None
-    cluster_key: Annotated[str | None, Option(metavar="KEY", help="The key that ties examples of one document.")] = None
+    cluster_key: Annotated[
+        str | None, Option(metavar="KEY", help="The key that groups related examples, such as a document id.")
+    ] = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -81,10 +87,12 @@ def gate(
     reports: Reports,
     baseline: Annotated[
         str | None,
-        Option(metavar="MODEL", help="Also a run id or packed run. [default: slmgate.lock, or the config's]"),
+        Option(metavar="MODEL", help="A model, a run id or a packed run. [default: slmgate.lock, or the config's]"),
     ] = None,
     critical: Critical = None,
-    early_stop: Annotated[bool, Option("--early-stop", help="Block as soon as a large drop is shown.")] = False,
+    early_stop: Annotated[
+        bool, Option("--early-stop", help="Stop and block as soon as a large drop is clear.")
+    ] = False,
     early_pass: Annotated[bool, Option("--early-pass", help="Also pass as soon as a drop is ruled out.")] = False,
     show_heldout: ShowHeldout = False,
 ) -> None:
@@ -112,12 +120,14 @@ def compare(
     bounds: Bounds,
     keys: FileKeys,
     reports: Reports,
-    task: Annotated[str | None, Option(metavar="NAME", help="One task of several, or the task of a file.")] = None,
+    task: Annotated[
+        str | None, Option(metavar="NAME", help="Compare only this task, or name the task of a file.")
+    ] = None,
     critical: Critical = None,
     show_heldout: ShowHeldout = False,
     config: ConfigFile = None,
 ) -> None:
-    """Decide between two sets of results, with no inference."""
+    """Compare two sets of results and decide, without running a model."""
     import slmgate
     from slmgate.cli.output import deliver
 
@@ -139,21 +149,25 @@ def compare(
 def plan(
     keys: FileKeys,
     baseline: Annotated[str | None, Argument(metavar="[BASELINE]", help="With CANDIDATE, as for compare.")] = None,
-    candidate: Annotated[str | None, Argument(metavar="[CANDIDATE]", help="The two give the sizes and rates.")] = None,
+    candidate: Annotated[
+        str | None, Argument(metavar="[CANDIDATE]", help="Measure sizes and rates from these two results.")
+    ] = None,
     suite: Annotated[str | None, Option(metavar="NAME", help="Take the sizes from this suite.")] = None,
     task: Annotated[str | None, Option(metavar="NAME", help="Take the sizes from this task.")] = None,
     data: Annotated[str | None, Option(metavar="FILE", help="Take the sizes from this file or dataset.")] = None,
-    size: Annotated[list[int] | None, Option(metavar="N", help="Assume a critical slice. Can be repeated.")] = None,
+    size: Annotated[
+        list[int] | None, Option(metavar="N", help="Assume a critical slice of N examples. Can be repeated.")
+    ] = None,
     drop: Annotated[float, Option(help="The true drop to look for.")] = 0.05,
     churn: Annotated[
         float | None,
-        Option(help="The share of examples that change between equal models. [default: measured, or 0.06]"),
+        Option(help="The share of examples that change between equally good models. [default: measured, or 0.06]"),
     ] = None,
     critical: Critical = None,
     json: Json = False,
     config: ConfigFile = None,
 ) -> None:
-    """Tell what the suite can detect, and how many labels it lacks."""
+    """Show which drops the suite can detect, and how many more labels it needs."""
     import slmgate
     from slmgate.cli.output import emit
     from slmgate.report.plan import show_plan

@@ -1,4 +1,4 @@
-"""The entry point: gathers the commands and turns every failure into one message and an exit status."""
+"""The entry point. It registers the commands and turns every failure into a message and an exit status."""
 
 import gc
 import os
@@ -74,7 +74,10 @@ def main() -> None:
         if stop.code == _INTERRUPTED:
             from slmgate.cli.messages import say
 
-            say("Interrupted. Finished outputs are stored, and the same command (for a server, with --resume) goes on.")
+            say(
+                "Interrupted. Finished outputs are stored. "
+                "Run the same command to continue (for a server, add --resume)."
+            )
         raise
     except Exception as error:
         if os.environ.get("SLMGATE_DEBUG"):

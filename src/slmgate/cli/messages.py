@@ -15,7 +15,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 def say(text: str, end: str = "\n") -> None:
-    """Messages quote files and servers, so their control characters are shown and not obeyed."""
+    """Escapes control characters, because messages can quote text from files and servers."""
     start = _CLEAR_LINE if sys.stderr.isatty() else ""
     shown = defused(_CONTROL.sub(lambda found: repr(found[0])[1:-1], text))
     print(start + shown, end=end, file=sys.stderr, flush=True)

@@ -15,8 +15,12 @@ if TYPE_CHECKING:
     from slmgate.runs.options import RunOptions
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-ConfigFile = Annotated[Path | None, Option("--config", help="The config. [default: slmgate.yaml here or above]")]
-Critical = Annotated[list[str] | None, Option(metavar="SLICE", help="A slice that may block. Can be repeated.")]
+ConfigFile = Annotated[
+    Path | None, Option("--config", help="The config file. [default: slmgate.yaml in this folder or a parent]")
+]
+Critical = Annotated[
+    list[str] | None, Option(metavar="SLICE", help="A slice that can block the release. Can be repeated.")
+]
 ShowHeldout = Annotated[bool, Option("--show-heldout", help="Show held-out examples too.")]
 
 
@@ -42,9 +46,13 @@ class Work:
     split: Annotated[SplitChoice | None, Option(help="The examples to use. [default: the suite's, or dev]")] = None
     limit: Annotated[int | None, Option(min=1, help="At most this many examples of each task.")] = None
     max_tokens: Annotated[int | None, Option(min=1, help="The token limit of every answer.")] = None
-    concurrency: Annotated[int | None, Option(min=1, help="Requests or sequences in flight at once.")] = None
-    allow_unpinned: Annotated[bool, Option("--allow-unpinned", help="Accept a server of unknown weights.")] = False
-    resume: Annotated[bool, Option("--resume", help="Continue the last run on a server that is not verified.")] = False
+    concurrency: Annotated[int | None, Option(min=1, help="How many requests or sequences run at once.")] = None
+    allow_unpinned: Annotated[bool, Option("--allow-unpinned", help="Accept a server whose weights are unknown.")] = (
+        False
+    )
+    resume: Annotated[bool, Option("--resume", help="Continue the last run on a server with unverified weights.")] = (
+        False
+    )
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Generate on this Dask scheduler's workers.")] = None
     config: ConfigFile = None
 
@@ -62,7 +70,7 @@ class Reports:
     markdown: Annotated[Path | None, Option(metavar="FILE", help="Write Markdown for a pull request.")] = None
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None
     mlflow: Annotated[bool, Option("--mlflow", help="Log the decision and its report to MLflow.")] = False
-    fail_on: Annotated[FailOn, Option(help="The mildest decision that exits 1.")] = FailOn.block
+    fail_on: Annotated[FailOn, Option(help="Exit 1 on this decision or a worse one.")] = FailOn.block
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def printing() -> Iterator[None]:
-    """A reader that leaves early, as `head` does, must not change the exit status."""
+    """A closed pipe, such as after `head`, must not change the exit status."""
     try:
         yield
         sys.stdout.flush()
@@ -30,7 +30,7 @@ def printing() -> Iterator[None]:
 
 
 def emit(result: T, as_json: bool, show: Callable[[T], None]) -> None:
-    """Prints a result as JSON, or for people through `show`."""
+    """Prints a result as JSON, or in readable form with `show`."""
     import msgspec
 
     with printing():

@@ -33,7 +33,9 @@ def run(
 @commands.command()
 def show(
     run: Annotated[str, Argument(metavar="ID", help="The id of a run or a decision, or its first six characters.")],
-    example: Annotated[list[str] | None, Option(metavar="ID", help="Show this example whole. Can be repeated.")] = None,
+    example: Annotated[
+        list[str] | None, Option(metavar="ID", help="Show this example in full. Can be repeated.")
+    ] = None,
     show_heldout: ShowHeldout = False,
     config: ConfigFile = None,
     json: Json = False,
@@ -41,7 +43,7 @@ def show(
     markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a decision as Markdown.")] = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write a decision as JUnit XML.")] = None,
 ) -> None:
-    """Show a stored run with its failed examples, or a stored decision in any report form."""
+    """Show a stored run with its failed examples, or a stored decision in any report format."""
     from slmgate.release.run import show
     from slmgate.report.runs import show_run
     from slmgate.results.decision import Decision

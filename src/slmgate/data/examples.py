@@ -62,7 +62,7 @@ def read_examples(
                 continue
             raise row_error(path, row.line, str(error)) from None
         if example.id in lines and not traffic:
-            raise row_error(path, row.line, f"the id {example.id!r} is taken: it is on line {lines[example.id]} too.")
+            raise row_error(path, row.line, f"the id {example.id!r} is already used on line {lines[example.id]}.")
         lines[example.id] = row.line
         yield row.line, example
     if unmet and lines:

@@ -76,7 +76,7 @@ def find_overlap(
             if matched_rows is not None:
                 matched_rows.update(hit.rows)
     if wordless:
-        raise DataError(f"{min(wordless)} holds no text, so it says nothing about what was trained on.")
+        raise DataError(f"{min(wordless)} holds no text, so it cannot be checked as training data.")
     return [match for index in sorted(tallies) for match in _matches(questions[index], tallies[index], show_heldout)]
 
 

@@ -111,7 +111,9 @@ class Registry:
             try:
                 path.touch(exist_ok=False)
             except FileExistsError:
-                raise DataError(f"{name}@{version} was published meanwhile. Run the command again.") from None
+                raise DataError(
+                    f"{name}@{version} was just published by another process. Run the command again."
+                ) from None
         return meta
 
     def check_name(self, name: str) -> None:

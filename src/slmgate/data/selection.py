@@ -19,7 +19,7 @@ def select(dataset: Dataset, split: Split, limit: int | None) -> list[Example]:
     """The split's examples in their order. A limit keeps every incident, and fills up with a stratified sample."""
     examples = [example for example in dataset.examples if split in ("all", example.split)]
     if not examples:
-        cause = "a plain file is all dev" if dataset.version is None else "see `slmgate data show`"
+        cause = "a plain file has only the dev split" if dataset.version is None else "see `slmgate data show`"
         raise DataError(f"{dataset.label} has no examples in the split {split}: {cause}.")
     if limit is None or limit >= len(examples):
         return examples

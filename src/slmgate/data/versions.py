@@ -105,7 +105,7 @@ def _warn_of_slips(dataset: Dataset, previous: Dataset) -> None:
         "Corrected labels that this version undoes", (e.id for e in examples if e.label_version < before.get(e.id, 0))
     )
     _warn(
-        "Incidents that stay held out, so that only a suite with that split guards them",
+        "Incidents that stay held out (only a suite with that split checks them)",
         (e.id for e in examples if INCIDENT in e.slices and e.split == "heldout"),
     )
     slices = {name for example in examples for name in example.slices}

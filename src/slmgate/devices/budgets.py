@@ -13,7 +13,7 @@ from slmgate.results.device import Agreement, Divergence, Resources
 _MEGABYTE = 1e6
 _GREEDY = "agreement needs greedy outputs from both sides"
 _FIELDS = "it needs the `fields` scorer, and greedy outputs from both sides"
-_LOGITS = "it needs logits from both runtimes, over one vocabulary"
+_LOGITS = "it needs logits from both runtimes, with the same vocabulary"
 
 
 class _Figure(NamedTuple):
@@ -61,7 +61,7 @@ def _of_resources(resources: Resources) -> dict[str, list[_Figure]]:
     def figure(name: str, field: str, part: str | None = None, unit: float = 1) -> list[_Figure]:
         value = getattr(resources, field)
         value = getattr(value, part) if value and part else value
-        why_not = resources.unmeasured.get(field, "too few requests ended in the sustained run")
+        why_not = resources.unmeasured.get(field, "too few requests finished in the sustained run")
         return [_Figure(name, None if value is None else value / unit, why_not)]
 
     return {
@@ -73,6 +73,6 @@ def _of_resources(resources: Resources) -> dict[str, list[_Figure]]:
         "max_memory_mb": figure("peak memory", "peak_memory_bytes", unit=_MEGABYTE),
         "max_gpu_memory_mb": figure("GPU memory", "peak_gpu_memory_bytes", unit=_MEGABYTE),
         "max_file_mb": figure("the file's size", "file_bytes", unit=_MEGABYTE),
-        "max_bits_per_weight": figure("the number of bits a weight", "bits_per_weight"),
-        "min_sustained_ratio": figure("the sustained run's last speed over its first", "sustained", "ratio"),
+        "max_bits_per_weight": figure("the number of bits per weight", "bits_per_weight"),
+        "min_sustained_ratio": figure("the ratio of final to initial speed in the sustained run", "sustained", "ratio"),
     }

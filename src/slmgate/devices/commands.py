@@ -1,4 +1,4 @@
-"""The device lane's commands."""
+"""Commands that build and check the artifact that ships."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,23 +11,23 @@ from slmgate.cli.options import ConfigFile, Critical, Json, Reports, ShowHeldout
 from slmgate.cli.output import deliver, emit
 
 commands = typer.Typer()
-Artifact = Annotated[str, Argument(metavar="MODEL", help="What ships: a name from the config, or a source.")]
-SustainedSeconds = Annotated[
-    float | None, Option(min=0, help="How long the sustained run lasts; 0 leaves it out. [default: 60]")
+Artifact = Annotated[
+    str, Argument(metavar="MODEL", help="The artifact that ships: a name from the config, or a source.")
 ]
+SustainedSeconds = Annotated[float | None, Option(min=0, help="Seconds of sustained load; 0 skips it. [default: 60]")]
 
 
 @commands.command()
 @grouped
 def device(
     model: Artifact,
-    reference: Annotated[str, Option(metavar="MODEL", help="Its full-precision build.")],
+    reference: Annotated[str, Option(metavar="MODEL", help="The full-precision build to compare with.")],
     work: Work,
     reports: Reports,
     critical: Critical = None,
     sustained_seconds: SustainedSeconds = None,
     resources: Annotated[
-        Path | None, Option(metavar="FILE", help="What `measure --json` printed on the target machine.")
+        Path | None, Option(metavar="FILE", help="The output of `measure --json` from the target machine.")
     ] = None,
     show_heldout: ShowHeldout = False,
 ) -> None:
@@ -62,7 +62,7 @@ def doctor(
     work: Work,
     json: Json = False,
 ) -> None:
-    """Find where two runtimes' prompts differ. Exits 1 on a find."""
+    """Find where two runtimes' prompts differ. Exits 1 if they do."""
     from slmgate.report.device_section import show_diagnosis
 
     diagnosis = slmgate.doctor(baseline, candidate, **work.options)
@@ -81,17 +81,19 @@ def sweep(
             "--quantization",
             "-q",
             metavar="TYPE",
-            help="Q4_0, Q4_0:output=Q8_0 or Q4_0:imatrix. Can be repeated. [default: seven]",
+            help="Q4_0, Q4_0:output=Q8_0 or Q4_0:imatrix. Can be repeated. [default: seven common types]",
         ),
     ] = None,
-    reference: Annotated[str | None, Option(metavar="MODEL", help="[default: the F16 build]")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="FOLDER", help="[default: sweep]")] = None,
+    reference: Annotated[
+        str | None, Option(metavar="MODEL", help="The model to compare with. [default: the F16 build]")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FOLDER", help="The folder for the builds. [default: sweep]")
+    ] = None,
     imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
     llama_cpp: Annotated[Path | None, Option(metavar="FOLDER", help="Your own llama.cpp checkout.")] = None,
     critical: Critical = None,
-    remedies: Annotated[
-        bool, Option("--remedies/--no-remedies", help="Try the usual cures on the builds that are blocked.")
-    ] = True,
+    remedies: Annotated[bool, Option("--remedies/--no-remedies", help="Try common fixes on blocked builds.")] = True,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")] = None,
     json: Json = False,
 ) -> None:
@@ -134,11 +136,16 @@ def build(
         ),
     ] = "Q4_K_M",
     output: Annotated[
-        Path | None, Option("--output", "-o", help="[default: NAME.TYPE.gguf, or the folder NAME.TYPE-FORMAT]")
+        Path | None,
+        Option("--output", "-o", help="Where to write. [default: NAME.TYPE.gguf, or the folder NAME.TYPE-FORMAT]"),
     ] = None,
     imatrix: Annotated[Path | None, Option(help="An importance matrix from llama-imatrix.")] = None,
-    output_type: Annotated[str | None, Option(metavar="TYPE", help="The output layer's own type.")] = None,
-    embedding_type: Annotated[str | None, Option(metavar="TYPE", help="The token embeddings' own type.")] = None,
+    output_type: Annotated[
+        str | None, Option(metavar="TYPE", help="The quantization type of the output layer.")
+    ] = None,
+    embedding_type: Annotated[
+        str | None, Option(metavar="TYPE", help="The quantization type of the token embeddings.")
+    ] = None,
     llama_cpp: Annotated[Path | None, Option(metavar="FOLDER", help="Your own llama.cpp checkout.")] = None,
     config: ConfigFile = None,
     json: Json = False,

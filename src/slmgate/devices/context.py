@@ -56,11 +56,11 @@ def check_context(
 ) -> Evidence:
     advertised = candidate.backend.context_size() if isinstance(candidate.backend, Renders) else None
     if not (limit := spec.context or advertised):
-        return untested(f"{candidate.name} does not tell it. Name it as `device.context`", task.name)
+        return untested(f"{candidate.name} does not report it. Set it with `device.context`", task.name)
     chosen = [example for _, example in sample([task], spec.context_examples)]
     padder = _Padder([candidate, reference], task, chosen[0])
     if padder.tokens_a_line <= 0:
-        return untested("neither runtime tells a prompt's length", task.name)
+        return untested("neither runtime reports a prompt's length", task.name)
     room = limit - min(candidate.prompting(task).decoding.max_tokens, limit // 4)
     if not (filled := [padded for example in chosen if (padded := padder.fill(example, room))]):
         return untested("the examples fill it already", task.name)
@@ -115,15 +115,17 @@ def _faults(check: ContextCheck, new: Run, counts: list[int], old: Run) -> Itera
     answers = [outcome.generations[0] for outcome in new.outcomes]
     within = f"prompts of about {check.prompt_tokens:,} tokens, within its limit of {check.limit:,}"
     if cut := [answer for answer, count in zip(answers, counts, strict=True) if _was_cut(answer, count)]:
-        yield reason("block", f"{new.model} cut {len(cut)} {within}, to {cut[0].prompt_tokens:,} in silence.")
+        yield reason("block", f"{new.model} silently cut {len(cut)} {within}, to {cut[0].prompt_tokens:,}.")
     elif check.cuts_silently:
-        yield reason("warn", f"{new.model} cuts a prompt beyond its limit of {check.limit:,} in silence, and answers.")
+        yield reason("warn", f"{new.model} silently cuts a prompt beyond its limit of {check.limit:,}, and answers.")
     elif check.cuts_silently is None:
-        yield reason("note", f"{new.model} does not tell what it did with a prompt beyond its limit.")
+        yield reason("note", f"{new.model} does not report what it did with a prompt beyond its limit.")
     if refused := sum(answer.finish_reason == "context_overflow" for answer in answers):
         yield reason("block", f"{new.model} refused {refused} {within}.")
     if any(outcome.generations[0].finish_reason == "context_overflow" for outcome in old.outcomes):
-        yield reason("warn", f"{old.model} has a smaller context, so it sets no standard at {check.limit:,} tokens.")
+        yield reason(
+            "warn", f"{old.model} has a smaller context, so there is nothing to compare with at {check.limit:,} tokens."
+        )
     elif all(outcome.scores.get(SCORE) == 0 for outcome in (*old.outcomes, *new.outcomes)):
         advice = "If your prompts are shorter, test their length with `device.context`."
-        yield reason("note", f"both models score 0 on all {within}, so no drop can show there. {advice}")
+        yield reason("note", f"both models score 0 on all {within}, so a drop cannot be detected there. {advice}")

@@ -63,7 +63,7 @@ def device(
         project.check([lane.reference, lane.candidate])
         carried = _carried(Path(resources), lane.candidate) if resources else None
         diagnosis = diagnose(lane.reference, lane.candidate, project.tasks)
-        blame = "Differences in the outputs are not the weights' alone."
+        blame = "Differences in the outputs may not come from the weights alone."
         faults = [Reason(level="warn", rule="prompt", message=f"{f.message} {blame}") for f in diagnosis.findings]
         evidence = lane.gather(critical, show_heldout, carried) + Evidence([], faults, {"doctor": diagnosis})
         return lane.decide("device", evidence, critical, show_heldout)
@@ -122,7 +122,7 @@ class DeviceLane:
             evidence += self._at_the_limit()
             resources = resources or measure_resources(self.candidate, self._tasks, self._spec)
         except BackendError as error:
-            message = f"The device check broke off after the quality run: {error}"
+            message = f"The device check stopped after the quality run: {error}"
             return evidence + Evidence(findings=[Reason(level="inconclusive", rule="budget", message=message)])
         evidence += Evidence(figures={"resources": resources})
         over = budget_reasons(self._spec.budgets, evidence.figures, [task.name for task in self._tasks])
@@ -174,7 +174,7 @@ def _carried(path: Path, model: Model) -> Resources:
     try:
         resources = msgspec.json.decode(read_text(path), type=Resources)
     except msgspec.DecodeError as error:
-        raise DataError(f"{path}: not what `slmgate measure --json` prints: {error}.") from None
+        raise DataError(f"{path}: not the output of `slmgate measure --json`: {error}.") from None
     if resources.identity_sha256 != identity_sha256(model):
         raise DataError(f"{path} was measured on other weights or runtime settings than {model.name}'s.")
     return resources

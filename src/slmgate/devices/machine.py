@@ -65,6 +65,6 @@ def _from_proc(path: str, pattern: str) -> str | None:
 
 def _nvidia(query: str) -> list[list[str]]:
     with suppress(OSError, subprocess.SubprocessError):
-        told = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True, timeout=20)
-        return [line.split(", ") for line in told.splitlines()]
+        output = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True, timeout=20)
+        return [line.split(", ") for line in output.splitlines()]
     return []

@@ -22,18 +22,18 @@ from slmgate.runs.running import now
 from slmgate.runs.tasks import Task
 
 _POINTS = 20
-_NOT_TOLD = "the runtime does not tell it"
+_NOT_REPORTED = "the runtime does not report it"
 _WHY_NOT = {
-    "load_seconds": "the runtime was running already",
-    "first_token_cold": _NOT_TOLD,
-    "first_token_warm": _NOT_TOLD,
-    "prompt_tokens_per_second": _NOT_TOLD,
-    "decode_tokens_per_second": "no answer came as two or more timed tokens",
+    "load_seconds": "the runtime was already running",
+    "first_token_cold": _NOT_REPORTED,
+    "first_token_warm": _NOT_REPORTED,
+    "prompt_tokens_per_second": _NOT_REPORTED,
+    "decode_tokens_per_second": "no answer had two or more timed tokens",
     "peak_memory_bytes": "the runtime's process is not on this machine",
-    "peak_gpu_memory_bytes": "nvidia-smi shows none for the runtime's process",
-    "file_bytes": _NOT_TOLD,
-    "bits_per_weight": _NOT_TOLD,
-    "sustained": "no answer came as two or more timed tokens",
+    "peak_gpu_memory_bytes": "nvidia-smi reports no memory for the runtime's process",
+    "file_bytes": _NOT_REPORTED,
+    "bits_per_weight": _NOT_REPORTED,
+    "sustained": "no answer had two or more timed tokens",
 }
 _TIMED = ("first_token_cold", "first_token_warm", "prompt_tokens_per_second", "decode_tokens_per_second")
 _BITS = {"float32": 32.0, "float16": 16.0, "bfloat16": 16.0}

@@ -61,9 +61,11 @@ def _names(path: Path, number: int, cells: list[str]) -> list[str]:
 
 def _check_fit(path: Path, number: int, cells: list[str], names: list[str]) -> None:
     if len(cells) < len(names):
-        cause = f"the row has {len(cells)} of the header's {len(names)} cells. Put a text with line breaks in quotes."
+        cause = (
+            f"the row has {len(cells)} of the header's {len(names)} cells. Put quotes around text that has line breaks."
+        )
         raise row_error(path, number, cause)
     for index, cell in enumerate(cells):
         if cell and index and not (index < len(names) and names[index]):
             cause = f"column {index + 1} holds {cell[:40]!r} but has no name in the header."
-            raise row_error(path, number, f"{cause} Name it, or put a text that holds the separator in quotes.")
+            raise row_error(path, number, f"{cause} Name it, or put quotes around text that contains the separator.")

@@ -67,7 +67,7 @@ def _choose(path: Path, sheets: dict[str, list[list[Any]]], asked: str | None) -
     widths = {name: max((len(row) - row.count("") for row in rows), default=0) for name, rows in sheets.items()}
     tables = [name for name in sheets if widths[name] > 1] or [name for name in sheets if widths[name]]
     if len(tables) > 1:
-        fix = "Name one with `slmgate data add --sheet`, or save it by itself."
+        fix = "Name one with `slmgate data add --sheet`, or save it as a separate file."
         raise DataError(f"{path} has a table on several sheets: {', '.join(tables)}. {fix}")
     return sheets[tables[0]] if tables else []
 
@@ -77,7 +77,7 @@ def _lines(path: Path, rows: list[list[Any]]) -> Iterator[Line]:
     for number, row in enumerate(rows, 1):
         for cell in row:
             if isinstance(cell, int | float) and abs(cell) >= 10**_EXCEL_DIGITS:
-                cause = f"{cell:.0f} is stored as a number, of which Excel keeps {_EXCEL_DIGITS} digits."
+                cause = f"{cell:.0f} is stored as a number, and Excel keeps only {_EXCEL_DIGITS} digits."
                 raise row_error(path, number, f"{cause} Format the column as text and enter it again.")
         yield number, [cell_text(cell) for cell in row[margin:]]
 

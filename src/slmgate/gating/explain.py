@@ -45,7 +45,7 @@ def explain(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
         losses_named = f"{group.total_lost:,} losses" + (f" in {group.within}" if group.within else "")
         message = (
             f"{group.lost:,} of {losses_named} have {group.description}, against {group.size - group.lost:,} "
-            f"of the {group.total - group.total_lost:,} examples that held."
+            f"of the {group.total - group.total_lost:,} examples that did not get worse."
         )
         yield Explanation(task=pair.task, kind="group", message=message)
 
@@ -56,9 +56,11 @@ def _details(pair: Pair, visible: Indices) -> list[str]:
     for metric, column in pair.columns.items():
         gains = column.at(visible).gains()
         if metric != SCORE and np.nansum(gains) < 0:
-            told = f"{metric} got worse on {np.sum(gains < 0):,} and better on {np.sum(gains > 0):,} of {len(gains):,}."
-            moved.append((np.nansum(gains), told))
-    return [told for _, told in sorted(moved)[:_MOST_NAMED]]
+            sentence = (
+                f"{metric} got worse on {np.sum(gains < 0):,} and better on {np.sum(gains > 0):,} of {len(gains):,}."
+            )
+            moved.append((np.nansum(gains), sentence))
+    return [sentence for _, sentence in sorted(moved)[:_MOST_NAMED]]
 
 
 def _failure(outcome: Outcome) -> str | None:

@@ -118,7 +118,7 @@ def _configured(project: Project, name: str) -> Judge | None:
     found = found or [(task, judge) for task, judge in judges if name in (task, judge.settings.model)]
     if len({digest([judge.instrument(), judge.settings.model]) for _, judge in found}) > 1:
         listed = ", ".join(f"{judge.settings.name or 'the judge'} of {task}" for task, judge in found)
-        raise UsageError(f"{name!r} fits several judges: {listed}. Give one's `name`, or add --task.")
+        raise UsageError(f"{name!r} matches several judges: {listed}. Give the `name` of one, or add --task.")
     return found[0][1] if found else None
 
 

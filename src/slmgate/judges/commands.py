@@ -15,12 +15,16 @@ commands.add_typer(judge_commands, name="judge")
 @judge_commands.command()
 def calibrate(
     file: Annotated[Path, typer.Argument(help="Rows of {id, human, judge, judge_swapped}, or a labelled sheet.")],
-    judge: Annotated[str | None, typer.Option(metavar="NAME", help="Run this judge, and keep its calibration.")] = None,
-    task: Annotated[str | None, typer.Option(metavar="NAME", help="The judge's task, if NAME fits several.")] = None,
-    concurrency: Annotated[int | None, typer.Option(min=1, help="Requests in flight at once.")] = None,
+    judge: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run this judge, and store its calibration.")
+    ] = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The judge's task, if several judges match NAME.")
+    ] = None,
+    concurrency: Annotated[int | None, typer.Option(min=1, help="How many requests run at once.")] = None,
     allow_unpinned: Annotated[bool, typer.Option("--allow-unpinned", help="Accept unknown weights.")] = False,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Reuse the replies of a judge that is not verified.")
+        bool, typer.Option("--resume", help="Reuse the replies of a judge with unverified weights.")
     ] = False,
     config: ConfigFile = None,
     json: Json = False,
@@ -48,11 +52,11 @@ def sheet(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A new .csv or .jsonl file.")],
     work: Work,
     pairwise: Annotated[
-        bool, typer.Option("--pairwise", help="Pairs of answers. [default: as the task's judge]")
+        bool, typer.Option("--pairwise", help="Write pairs of answers. [default: the mode of the task's judge]")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Write blind outputs for people to label."""
+    """Write a sheet of outputs for people to label, with the model names hidden."""
     from slmgate.cli.output import emit
     from slmgate.judges.calibrate import judge_sheet
 

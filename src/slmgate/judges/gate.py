@@ -79,7 +79,7 @@ def _about_the_model(project: Project, judge: Judge, candidate: Run) -> Iterator
     names = _names(project, model.name), _names(project, candidate.model)
     if candidate.manifest and (sign := kinship(model.identity, names[0], candidate.manifest.model, names[1])):
         message = f"The judge {model.name} and the candidate look like one model family: {sign}."
-        yield "warn", "judge-family", f"{message} Judges favour their kin."
+        yield "warn", "judge-family", f"{message} Judges tend to prefer answers from their own family."
     if model.identity.pinned != "verified":
         level: Level = "warn" if model.identity.pinned == "unpinned" else "note"
         message = f"The weights of the judge {model.name} are {model.identity.pinned}"

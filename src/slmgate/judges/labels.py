@@ -116,7 +116,7 @@ class Labels:
                 return mode
         if humans.isdisjoint(verdicts) and len(humans | verdicts) > 2:
             both = f"`human` has {shown(sorted(humans))} and `judge` has {shown(sorted(verdicts))}"
-            raise DataError(f"{self.path}: {both}. Write the two in the same words.")
+            raise DataError(f"{self.path}: {both}. Use the same labels in both columns.")
         if len(humans | verdicts) > MAX_CATEGORIES:
             raise DataError(f"{self.path}: kappa needs a few categories, and there are {len(humans | verdicts)}.")
         return None

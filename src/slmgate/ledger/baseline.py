@@ -71,7 +71,7 @@ def _find_promoted(project: Project, lock: Lock) -> tuple[Model, Level, str | No
     raise ConfigError(
         f"{path} promotes {lock.model} (weights {(lock.weights_sha256 or 'unpinned')[:12]}), but that model has "
         f"changed or cannot be found, and the store lacks its runs ({', '.join(lock.runs)}). Restore it, or name a "
-        "baseline with --baseline: a packed run will do."
+        "baseline with --baseline, which also accepts a packed run."
     )
 
 

@@ -14,7 +14,7 @@ commands = typer.Typer()
 
 @commands.command()
 def decisions(
-    model: Annotated[str | None, Option(metavar="NAME", help="Only this candidate. * stands for any text.")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="Only this candidate. * matches any text.")] = None,
     last: Annotated[int | None, Option(min=1, metavar="N", help="Only the newest N.")] = None,
     json: Json = False,
     config: ConfigFile = None,
@@ -30,14 +30,14 @@ def waive(
     model: Annotated[str, Argument(metavar="MODEL", help="The blocked model.")],
     reason: Annotated[str, Option(metavar="TEXT", help="Why the regression is accepted.")],
     by: Annotated[str, Option(metavar="NAME", help="Who accepts it.")],
-    slice: Annotated[str | None, Option("--slice", metavar="SLICE", help="The slice of the block.")] = None,
+    slice: Annotated[str | None, Option("--slice", metavar="SLICE", help="The slice that is blocked.")] = None,
     rule: Annotated[str | None, Option("--rule", metavar="RULE", help="The rule that blocks, such as floor.")] = None,
-    task: Annotated[str | None, Option(metavar="NAME", help="The task, if several blocks fit.")] = None,
-    metric: Annotated[str | None, Option(metavar="NAME", help="The metric, if several blocks fit.")] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="The task, if several blocks match.")] = None,
+    metric: Annotated[str | None, Option(metavar="NAME", help="The metric, if several blocks match.")] = None,
     json: Json = False,
     config: ConfigFile = None,
 ) -> None:
-    """Accept one regression of one model, on the record."""
+    """Accept one regression of one model, and record who did it and why."""
     from slmgate.ledger.terminal import show_waiver
 
     waiver = slmgate.waive(model, reason=reason, by=by, slice=slice, rule=rule, task=task, metric=metric, config=config)

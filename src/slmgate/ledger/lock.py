@@ -27,7 +27,7 @@ def read_lock(project: Project) -> Lock | None:
     try:
         lock = msgspec.json.decode(read_text(path), type=Lock)
     except msgspec.DecodeError as error:
-        raise ConfigError(f"{path} cannot be read: {error}. Restore it, or write it anew with `promote`.") from None
+        raise ConfigError(f"{path} cannot be read: {error}. Restore it, or write it again with `promote`.") from None
     return lock if lock.format > 1 else _completed(lock, project.store)
 
 

@@ -90,7 +90,7 @@ def _check_row(project: Project, metric: str, slice: str) -> None:
     slices = {OVERALL, *(name for task in project.tasks for example in task.examples for name in example.slices)}
     for flag, name, known in (("--metric", metric, metrics), ("--slice", slice, slices)):
         if name not in known:
-            raise UsageError(f"{flag}: this work has no {name!r}. {suggest(name, known)}")
+            raise UsageError(f"{flag}: the selected tasks have no {name!r}. {suggest(name, known)}")
 
 
 def _by_gate(result: GateResult) -> Judgement:

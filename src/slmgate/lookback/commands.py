@@ -19,11 +19,11 @@ _RUN = "A run's id, or its first six characters."
 
 @dataclass
 class Filters:
-    """Which stored runs to take."""
+    """Filters for stored runs."""
 
-    model: Annotated[str | None, Option(metavar="NAME", help="Only this model. * stands for any text.")] = None
-    task: Annotated[str | None, Option(metavar="NAME", help="Only this task. * stands for any text.")] = None
-    since: Annotated[str | None, Option(metavar="DATE", help="Only from this day or time on, in UTC.")] = None
+    model: Annotated[str | None, Option(metavar="NAME", help="Only this model. * matches any text.")] = None
+    task: Annotated[str | None, Option(metavar="NAME", help="Only this task. * matches any text.")] = None
+    since: Annotated[str | None, Option(metavar="DATE", help="Only runs since this date or time, in UTC.")] = None
     config: ConfigFile = None
 
 
@@ -49,7 +49,7 @@ def history(
     slice: Annotated[str, Option("--slice", metavar="SLICE", help="Any slice, such as lang:de.")] = "overall",
     example: Annotated[str | None, Option(metavar="ID", help="Follow one example, with its outputs.")] = None,
     rescore: Annotated[
-        bool, Option("--rescore", help="Score the old outputs with the config's labels and scorers of today.")
+        bool, Option("--rescore", help="Score the old outputs with the current labels and scorers.")
     ] = False,
     scorer: Annotated[str | None, Option(metavar="TYPE", help="Score the old outputs with this scorer.")] = None,
     show_heldout: ShowHeldout = False,
@@ -67,14 +67,18 @@ def history(
 @commands.command()
 @grouped
 def bisect(
-    models: Annotated[list[str], Argument(metavar="MODEL...", help="Checkpoints or run ids in order, the first good.")],
+    models: Annotated[
+        list[str], Argument(metavar="MODEL...", help="Checkpoints or run ids in order. The first must be good.")
+    ],
     work: Work,
-    metric: Annotated[str | None, Option(metavar="NAME", help="Judge by this metric, not by the gate.")] = None,
-    slice: Annotated[str | None, Option("--slice", metavar="SLICE", help="Judge by this slice, likewise.")] = None,
+    metric: Annotated[str | None, Option(metavar="NAME", help="Decide by this metric instead of the gate.")] = None,
+    slice: Annotated[
+        str | None, Option("--slice", metavar="SLICE", help="Decide by this slice instead of the gate.")
+    ] = None,
     critical: Critical = None,
     json: Json = False,
 ) -> None:
-    """Find the first bad checkpoint of a list, with few runs."""
+    """Find the first bad checkpoint in a list, by binary search."""
     from slmgate.lookback.terminal import show_bisection
 
     found = slmgate.bisect(*models, metric=metric, slice=slice, critical=critical or (), **work.options)
@@ -92,7 +96,7 @@ def sql(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Query the store, read-only."""
+    """Query the store with read-only SQL."""
     from slmgate.files.tables import write_table
     from slmgate.lookback.terminal import show_query
 
@@ -111,7 +115,7 @@ def export(
     ] = None,
     show_heldout: ShowHeldout = False,
     config: ConfigFile = None,
-    _: Annotated[bool, Option("--json", help="Changes nothing: an export is JSON Lines.")] = False,
+    _: Annotated[bool, Option("--json", help="Has no effect: an export is always JSON Lines.")] = False,
 ) -> None:
     """Print a run's examples, outputs and scores as JSON Lines."""
     import msgspec
@@ -131,7 +135,7 @@ def pack(
     config: ConfigFile = None,
     json: Json = False,
 ) -> None:
-    """Write runs to one file, for another machine's store."""
+    """Write runs to one file that another machine can unpack."""
     from slmgate.lookback.terminal import show_list
 
     emit(slmgate.pack(*runs, output=output, config=config), json, show_list)

@@ -29,7 +29,9 @@ def pack(*runs: str, output: str | Path, config: str | Path | None = None) -> Ru
     """
     path = Path(output)
     if not runs or path.suffix != PACK_SUFFIX:
-        raise UsageError(f"Name at least one run, and a file that ends in {PACK_SUFFIX}: that is how a pack is known.")
+        raise UsageError(
+            f"Name at least one run, and a file that ends in {PACK_SUFFIX}. Packs are recognized by that suffix."
+        )
     with Store(load_config(config).store_folder) as store:
         loaded = list({run.id: run for run in map(store.load_run, runs)}.values())
         packs.write_pack(loaded, path)

@@ -9,7 +9,7 @@ from slmgate.report import wording
 from slmgate.report.console import console, heading, plain, table
 from slmgate.results.history import Bisection, Fall, History, Point, QueryResult, RunList
 
-_NOTHING = "No stored run matches. `slmgate run` and `slmgate gate` store theirs."
+_NOTHING = "No stored run matches. `slmgate run` and `slmgate gate` store their runs."
 _SHORT_ID = 8
 _PLOT_HEIGHT = 8
 _PLOT_MARGIN = 8
@@ -54,7 +54,12 @@ def show_history(history: History) -> None:
             console.print()
             console.print(_finding(points, fall, tested=history.example is None))
         if any(point.scorers_changed for point in points):
-            console.print(plain("Runs with different scorers were not compared. --rescore scores all alike.", "yellow"))
+            console.print(
+                plain(
+                    "Runs with different scorers were not compared. --rescore scores them all with the same scorer.",
+                    "yellow",
+                )
+            )
 
 
 def show_bisection(found: Bisection) -> None:
@@ -68,7 +73,7 @@ def show_bisection(found: Bisection) -> None:
         place = f"{found.models.index(found.first_bad) + 1} of {len(found.models)}"
         text = f"The first bad one is {found.first_bad} ({place}); {found.last_good} is the last good one."
     elif found.suspects:
-        text = f"Good up to {found.last_good}. These could not be told apart: {', '.join(found.suspects)}."
+        text = f"Good up to {found.last_good}. The first bad one is among these: {', '.join(found.suspects)}."
     else:
         text = f"The last one, {found.last_good}, is good. --metric and --slice look at a row that does not block."
     console.print()
@@ -129,7 +134,7 @@ def _plot(points: list[Point], fall: Fall | None) -> Iterator[Text]:
 
 def _finding(points: list[Point], fall: Fall | None, tested: bool) -> Text:
     if fall is None:
-        return plain("No fall is beyond chance." if tested else "It never fell.")
+        return plain("No drop is statistically significant." if tested else "It never fell.")
     numbers = {point.run: f"#{number} ({point.model})" for number, point in enumerate(points, 1)}
     text = f"It first fell at {numbers[fall.run]}, run {fall.run}"
     if row := fall.row:

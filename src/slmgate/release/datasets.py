@@ -70,7 +70,7 @@ def data_add(
     if heldout is not None and not 0 <= heldout <= 1:
         raise UsageError(f"The held-out share is a fraction from 0 to 1, such as 0.2, not {heldout}.")
     if length_buckets and min(length_buckets) < 1:
-        raise UsageError("The edges of length buckets are numbers of characters, from 1.")
+        raise UsageError("The edges of length buckets are numbers of characters, and must be at least 1.")
     settings = load_config(config)
     draft = Draft(Registry(settings.root), name)
     examples = load_examples(Path(file), columns or Columns(), reading or Reading())
@@ -117,7 +117,7 @@ def data_fetch(
     if public_set not in PUBLIC_SETS:
         raise UsageError(f"Unknown public set {public_set!r}. {suggest(public_set, PUBLIC_SETS)}")
     if copy and revision:
-        raise UsageError("--revision names a commit on the Hub, so it does not go with --from.")
+        raise UsageError("--revision names a commit on the Hub, so it cannot be used with --from.")
     draft = Draft(open_registry(config), name or public_set)
     examples, origin = draw_public(public_set, n, seed, Path(copy) if copy else None, revision)
     return draft.publish(examples, origin, heldout=0.0, task=PUBLIC_SETS[public_set].task)

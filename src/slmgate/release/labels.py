@@ -112,7 +112,7 @@ def data_incident(
     if first and {"decision", "changed"} <= first.values.keys():
         incidents = [_from_change(path, change, examples) for change in _losses(path, first.values, draft, task)]
     elif task:
-        raise UsageError(f"--task chooses within a gate's decision, which {path} is not.")
+        raise UsageError(f"--task applies only to a gate's decision, and {path} is not one.")
     else:
         incidents = load_examples(path, columns or Columns(), reading or Reading())
     for incident in _settled(path, incidents, draft):

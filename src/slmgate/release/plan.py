@@ -62,7 +62,7 @@ def plan(
     if not 0 < drop <= 1 or not 0 <= (churn or 0) <= 1 or min(sizes, default=1) < 1:
         raise UsageError("--drop and --churn are fractions, such as 0.05 for 5 points, and --size is at least 1.")
     if (baseline is None) != (candidate is None) or (baseline and sizes):
-        raise UsageError("Give both a baseline and a candidate, or else --size, or else the work to plan for.")
+        raise UsageError("Give both a baseline and a candidate, or --size, or one of --suite, --task and --data.")
     with Project(options) as project:
         if baseline is not None and candidate is not None:
             keys = Keys(id=id_key, score=score_key, slices=tuple(slice_keys), cluster=cluster_key)
@@ -72,7 +72,9 @@ def plan(
             churn = ASSUMED_CHURN if churn is None else churn
     layouts = [layout for pair in pairs if pair.role == "task" for layout in _layouts(pair, churn)]
     if not layouts:
-        raise UsageError("There is nothing to plan for: a smoke task has no critical rows, and unscored runs no rates.")
+        raise UsageError(
+            "There is nothing to plan for: a smoke task has no critical rows, and unscored runs have no rates."
+        )
     return make_plan(layouts, drop, assumed_rates=churn is not None)
 
 

@@ -14,9 +14,7 @@ from slmgate.results.decision import Reason
 from slmgate.runs.project import PACK_SUFFIX, Project
 from slmgate.settings import suggest
 
-_GATE_INSTEAD = (
-    "`slmgate gate CANDIDATE --baseline BASELINE` scores both sides afresh, from stored outputs where it can."
-)
+_GATE_INSTEAD = "`slmgate gate CANDIDATE --baseline BASELINE` scores both sides again, and reuses stored outputs."
 
 
 def read_side(project: Project, reference: str | Path, keys: Keys) -> Log:
@@ -67,7 +65,9 @@ def _by_task(log: Log) -> dict[str, Run]:
         or len({run.manifest.model.merged_weights_sha256 for run in log.runs if run.manifest}) > 1
     ):
         listed = some([f"{run.id} ({run.model} on {run.task})" for run in log.runs])
-        raise UsageError(f"These runs are not one model with one run to a task. Name one of them by id: {listed}.")
+        raise UsageError(
+            f"These runs must come from one model, with one run per task. Name one of them by id: {listed}."
+        )
     return runs
 
 
@@ -89,7 +89,7 @@ def check_comparable(old: Run, new: Run) -> None:
         raise DataError(f"{both} have no id in common: they start with {firsts}.")
     if unlike := [first.id for first, second in shared if first != second and any(_disagreements(first, second))]:
         parts = " and ".join(_disagreements(*next(pair for pair in shared if pair[0].id == unlike[0])))
-        raise DataError(f"{both} mean different examples by the same id, with another {parts}: {some(unlike)}.")
+        raise DataError(f"{both} use the same id for different examples, with another {parts}: {some(unlike)}.")
 
 
 def _disagreements(first: Example, second: Example) -> Iterator[str]:
@@ -100,8 +100,8 @@ def _disagreements(first: Example, second: Example) -> Iterator[str]:
         "doc_hash": (first.extra.get("doc_hash"), second.extra.get("doc_hash")),
     }
     for name, (one, other) in parts.items():
-        told = type(one) is type(other) and one is not None and "" not in (one, other)
-        if told and _unspaced(one) != _unspaced(other):
+        comparable = type(one) is type(other) and one is not None and "" not in (one, other)
+        if comparable and _unspaced(one) != _unspaced(other):
             yield name
 
 

@@ -70,7 +70,7 @@ def show_summary(summary: Summary) -> None:
     console.print(rows)
     if any(size.dev_under for size in summary.slices):
         console.print()
-        _say("Under 50, a slice gets no verdict. Under 300, a drop of a few points goes unseen.", "dim")
+        _say("Under 50, a slice gets no verdict. Under 300, a drop of a few points is usually missed.", "dim")
     if summary.task:
         heading("Its task")
         for key, value in summary.task.items():
@@ -108,7 +108,10 @@ def _rest(total: int, shown: int) -> str:
 
 def show_verification(verification: Verification) -> None:
     for entry in verification.datasets:
-        _say(entry.problem or f"{entry.name}@{entry.version} is as it was released", "red" if entry.problem else "")
+        _say(
+            entry.problem or f"{entry.name}@{entry.version} is unchanged since its release",
+            "red" if entry.problem else "",
+        )
     if not verification.datasets:
         _say("No dataset is released here.")
 

@@ -8,7 +8,7 @@ from slmgate.results.device import Diagnosis, Resources
 
 _MOST_RATES = 12
 _MOST_DIFFERENCES = 3
-_CUTS = {True: "is cut in silence", False: "is not cut", None: "may be cut"}
+_CUTS = {True: "is silently cut", False: "is not cut", None: "may be cut"}
 
 
 def show_device(decision: Decision) -> None:
@@ -43,7 +43,9 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
         compared = ", ".join(diagnosis.compared)
         console.print(plain(f"No difference in {wording.count(diagnosis.prompts, 'prompt')}: {compared}.", "green"))
     if diagnosis.not_compared:
-        console.print(plain(f"Not compared, since a side does not tell: {', '.join(diagnosis.not_compared)}.", "dim"))
+        console.print(
+            plain(f"Not compared, because one side does not report it: {', '.join(diagnosis.not_compared)}.", "dim")
+        )
 
 
 def _show_agreement(decision: Decision) -> None:
@@ -61,7 +63,7 @@ def _show_agreement(decision: Decision) -> None:
     more(len(every), _MOST_RATES, "rate")
     for kl in decision.divergence or ():
         top = f"the same top token at {wording.percent(kl.top_token_agreement)}% of {kl.tokens:,}"
-        console.print(plain(f"{kl.task}: KL divergence {kl.kl_mean:.3g} nats a token (p99 {kl.kl_p99:.3g}); {top}."))
+        console.print(plain(f"{kl.task}: KL divergence {kl.kl_mean:.3g} nats per token (p99 {kl.kl_p99:.3g}); {top}."))
     for parting in (decision.first_differences or [])[:_MOST_DIFFERENCES]:
         sides = {"reference": parting.baseline, "candidate": parting.candidate}
         lines = [

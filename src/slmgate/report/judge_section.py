@@ -64,7 +64,7 @@ def _standing(calibration: Calibration) -> Iterator[tuple[str, str]]:
         corrected = f"{percent(rate.corrected)}% [{percent(rate.lo)}, {percent(rate.hi)}] corrected for its errors"
         yield rate.side, f"{percent(rate.raw)}% pass, {'not correctable' if rate.corrected is None else corrected}"
     if calibration.key is None:
-        yield "gating", "verdicts from a file pin no judge; only a run with --judge NAME lets one gate"
+        yield "gating", "verdicts from a file do not identify a judge; run with --judge NAME so that it can gate"
     else:
         yield "gating", f"REFUSED: {calibration.refusal}" if calibration.refusal else "this judge may gate"
     if calibration.file:

@@ -12,7 +12,9 @@ _HEADERS = ("slice", "n", "churn", "detects", "misses", "to detect", "to rule ou
 
 def show_plan(plan: Plan) -> None:
     drop = f"{percent(plan.drop)} points"
-    console.print(plain(f"An equal model is blocked {percent(plan.chance_of_false_block)}% of the time.", "bold"))
+    console.print(
+        plain(f"An equally good model is blocked {percent(plan.chance_of_false_block)}% of the time.", "bold")
+    )
     console.print(
         plain(f"One that is {drop} worse everywhere is missed {percent(plan.chance_of_missing)}% of the time.", "bold")
     )
@@ -24,10 +26,10 @@ def show_plan(plan: Plan) -> None:
         console.print(shown)
     legend = (
         f"churn        % of examples that change either way, {'assumed' if plan.assumed_rates else 'as measured'}",
-        "detects      the smallest drop, in points, that is found four times in five",
-        f"misses       % of the time that {drop} lost in this slice alone are missed",
-        "to detect    more labels that find that drop four times in five",
-        "to rule out  more labels that let an equal model rule out max_drop.  * critical",
+        "detects      the smallest drop, in points, that is found 80% of the time",
+        f"misses       % of the time that a drop of {drop} in this slice alone is missed",
+        "to detect    more labels needed to detect that drop 80% of the time",
+        "to rule out  more labels needed for an equally good model to rule out max_drop.  * critical",
         "shadow       labels with which `slmgate shadow` does that on unlabelled traffic",
     )
     console.print(plain("\n" + "\n".join(legend), "dim"))

@@ -19,7 +19,7 @@ def resource_lines(resources: Resources) -> list[tuple[str, str]]:
         "peak_memory_bytes": ("peak memory", megabytes(resources.peak_memory_bytes)),
         "peak_gpu_memory_bytes": ("GPU memory", megabytes(resources.peak_gpu_memory_bytes)),
         "file_bytes": ("file", megabytes(resources.file_bytes)),
-        "bits_per_weight": ("bits a weight", _formatted("{:.2f}", resources.bits_per_weight)),
+        "bits_per_weight": ("bits per weight", _formatted("{:.2f}", resources.bits_per_weight)),
     }
     if not (hardware.gpus or resources.peak_gpu_memory_bytes):
         del figures["peak_gpu_memory_bytes"]

@@ -43,7 +43,7 @@ def show_run(detail: RunDetail, whole: bool) -> None:
 def show_build(build: Build) -> None:
     types = ", ".join(f"{count} {name}" for name, count in build.tensor_types.items())
     console.print(plain(build.path, "bold"), soft_wrap=True)
-    console.print(plain(f"{build.size_bytes / 1e6:,.0f} MB, {build.bits_per_weight} bits a weight; tensors: {types}"))
+    console.print(plain(f"{build.size_bytes / 1e6:,.0f} MB, {build.bits_per_weight} bits per weight; tensors: {types}"))
     console.print(plain(f"from weights {build.recipe.source_sha256[:12]}, by {build.recipe.tools['quantizer']}", "dim"))
 
 
@@ -99,7 +99,7 @@ def _remarks(run: RunSummary) -> Iterator[tuple[str, str]]:
 
 
 def _show_ranking(task: str, ranks: list[Rank]) -> None:
-    heading(f"Ranking on {task}", "paired against the best, in points")
+    heading(f"Ranking on {task}", "paired differences from the best model, in points")
     ranking = table(
         "#", "model", "score %", "diff", "95% interval", "verdict", right=["score %", "diff", "95% interval"]
     )

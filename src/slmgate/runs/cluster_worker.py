@@ -31,8 +31,10 @@ class Proof(Struct, frozen=True):
     def require(self, other: "Proof", whose: str) -> None:
         ours, theirs = dict(self._facts()), dict(other._facts())
         if unlike := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
-            told = "; ".join(f"{name} is {ours.get(name)!r:.40}, not {theirs.get(name)!r:.40}" for name in unlike)
-            raise UsageError(f"its model or runtime differs from {whose}: {told}.")
+            differences = "; ".join(
+                f"{name} is {ours.get(name)!r:.40}, not {theirs.get(name)!r:.40}" for name in unlike
+            )
+            raise UsageError(f"its model or runtime differs from {whose}: {differences}.")
 
     def _facts(self) -> Iterator[tuple[str, Any]]:
         yield "slmgate", self.slmgate

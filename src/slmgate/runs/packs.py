@@ -80,7 +80,7 @@ def _read(path: Path) -> list[Run]:
             raise DataError(f"{path} has format {cover.format}, and this slmgate reads {FORMAT}. Upgrade slmgate.")
         runs = [_read_run(lines) for _ in range(cover.runs)]
         if not runs or next(lines, None) is not None:
-            raise ValueError(f"it does not hold the {cover.runs} runs that it announces")
+            raise ValueError(f"it does not hold the {cover.runs} runs that its header lists")
         return runs
     except (ValueError, OSError, EOFError, zlib.error, StopIteration, RecursionError) as error:
         cause = "it ends too early" if isinstance(error, StopIteration | EOFError) else error
@@ -113,7 +113,7 @@ def _read_run(lines: Iterator[bytes]) -> Run:
     if digest([outcome.example.id for outcome in outcomes]) != manifest.selection.ids_sha256:
         raise ValueError(f"run {run.id} does not hold the examples that its manifest names")
     if any(g.failed and (g.key or outcome.scores) for outcome in outcomes for g in outcome.generations):
-        raise ValueError(f"run {run.id} takes a failed request for an answer")
+        raise ValueError(f"run {run.id} counts a failed request as an answer")
     return replace(run, outcomes=outcomes)
 
 
@@ -128,7 +128,12 @@ def _merge(store: Store, run: Run, path: Path) -> Run:
             cause = f"its example {ours.example.id!r} differs from the store's, under the same dataset hash"
             raise DataError(f"{path}, run {run.id}: {cause}. Nothing was merged.")
     if superseded := sum(outcome.error == _SUPERSEDED for outcome in packed):
-        log.warning("%s, run %s: the store's own outputs stand for %d of its examples.", path, run.id, superseded)
+        log.warning(
+            "%s, run %s: the store already has other outputs for %d of its examples, and keeps them.",
+            path,
+            run.id,
+            superseded,
+        )
     return replace(run, outcomes=outcomes)
 
 

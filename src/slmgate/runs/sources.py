@@ -40,7 +40,7 @@ def _bare_source(config: Config, source: str) -> tuple[str, ModelSpec]:
         return source, ModelSpec(source=str(path.absolute()))
     if "/" not in source and not path.suffix:
         known = f" {suggest(source, config.models)}" if config.models else ""
-        raise UsageError(f"{source!r} is no model in the config, file, folder, Hub id or stored run.{known}")
+        raise UsageError(f"{source!r} is not a model in the config, a file, a folder, a Hub id or a stored run.{known}")
     return source, ModelSpec(source=source)
 
 

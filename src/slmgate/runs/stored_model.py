@@ -41,7 +41,7 @@ class _Remembered:
         if self.live:
             yield from answer_any(self.live.backend, requests)
         else:
-            lacking = Generation.failure("the stored run has no output for it, and its model is not at hand")
+            lacking = Generation.failure("the stored run has no output for it, and its model is not available")
             yield from ((index, lacking) for index in range(len(requests)))
 
     likelihoods = generate
@@ -59,7 +59,9 @@ class StoredModel(Model):
         first = next(iter(self._manifests.values()))
         if len({run.model for run in runs}) > 1 or len(self._manifests) < len(runs):
             ids = ", ".join(f"{run.id} ({run.model} on {run.task})" for run in runs)
-            raise UsageError(f"These runs are not one model with one run to a task. Name one of them by id: {ids}.")
+            raise UsageError(
+                f"These runs must come from one model, with one run per task. Name one of them by id: {ids}."
+            )
         backend = self._remembered = _Remembered(first.model, find_live)
         spec = ModelSpec(source=runs[0].id, backend=first.model.backend, unpinned=True)
         super().__init__(runs[0].model, spec, Place(), store, lambda *_: backend)

@@ -137,7 +137,7 @@ def _condition(check: Any, example: Example) -> _Condition:
     if len(values) > 1 and kind in ("substr", "regex"):
         raise ValueError(f"a `{kind}` check takes one value; `all` and `word` take a list")
     if not values or not all(isinstance(one, str | int | float) and one != "" for one in values):
-        raise ValueError(f"its check looks for {shown(value)}, which is empty or no text")
+        raise ValueError(f"its check looks for {shown(value)}, which is empty or not text")
     return _Condition(kind.removeprefix("not_"), not kind.startswith("not_"), [as_text(one) for one in values])
 
 
@@ -178,4 +178,4 @@ def _compiled(pattern: str) -> Any:
     try:
         return regex.compile(composed(pattern), regex.IGNORECASE)
     except (regex.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"its pattern {shown(pattern)} is no regular expression: {error}") from None
+        raise ValueError(f"its pattern {shown(pattern)} is not a regular expression: {error}") from None

@@ -93,7 +93,10 @@ class Date(Localized, frozen=True):
     def validate(self, gold: Any) -> None:
         days = readings(gold, self.locale) if isinstance(gold, str) else set()
         if len(days) > 1:
-            raise ValueError(f"{shown(gold)} can be two dates. Write it as YYYY-MM-DD, or give the comparator a locale")
+            raise ValueError(
+                f"{shown(gold)} can be read as two different dates. Write it as YYYY-MM-DD, "
+                "or give the comparator a locale"
+            )
         if not days:
             raise ValueError(f"{shown(gold)} is no date")
 

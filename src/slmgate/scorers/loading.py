@@ -22,12 +22,12 @@ def load_scorers(specs: Sequence[ScorerSpec], context: Context) -> list[Scorer]:
     scorers = [load_scorer(spec, replace(context, place=context.place / index)) for index, spec in enumerate(specs)]
     names = [scorer.settings.name for scorer in scorers]
     if len(scorers) > 1 and (None in names or len(set(names)) < len(names)):
-        raise ConfigError(f"{context.place}: of several scorers, each needs a `name` of its own.")
+        raise ConfigError(f"{context.place}: with several scorers, each needs its own `name`.")
     if len(scorers) > 1 and sum(scorer.settings.main for scorer in scorers) != 1:
-        raise ConfigError(f"{context.place}: of several scorers, exactly one needs `main: true`.")
+        raise ConfigError(f"{context.place}: with several scorers, exactly one needs `main: true`.")
     scorers.sort(key=lambda scorer: not scorer.settings.main)
     if any(scorer.settings.name == SCORE for scorer in scorers[1:]):
-        raise ConfigError(f"{context.place}: the name {SCORE!r} is the main scorer's.")
+        raise ConfigError(f"{context.place}: the name {SCORE!r} is reserved for the main scorer.")
     return scorers
 
 

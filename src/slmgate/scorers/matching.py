@@ -117,7 +117,7 @@ class Matcher:
         if is_choice(gold):
             listed = gold.get(ANY, [])
             if gold.keys() - {ANY, OPTIONAL} or not isinstance(listed, list) or not (listed or _optional(gold)):
-                raise ValueError(f"{shown(gold)} must be a list under `$any`, with `$optional` at most")
+                raise ValueError(f"{shown(gold)} must be a list under `$any`, with no other key except `$optional`")
             gold = listed
         if isinstance(gold, dict):
             for key, value in gold.items():

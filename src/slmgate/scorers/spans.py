@@ -67,8 +67,8 @@ class Spans(Scorer):
         extracted = [{"type": span.type, "text": span.text} for span in given]
         if not missed and not spare:
             return Score(1.0, extracted, counts=dict(counts))
-        told = (f"{word} {_listed(spans)}" for word, spans in (("missed", missed), ("added", spare)) if spans)
-        reason = "; ".join(told)
+        mistakes = (f"{word} {_listed(spans)}" for word, spans in (("missed", missed), ("added", spare)) if spans)
+        reason = "; ".join(mistakes)
         near = _pair_off(missed, spare, _overlaps)
         counts.update(self._count("near", span) for span in near)
         value = 2 * len(hits) / (len(gold) + len(given))

@@ -1,4 +1,4 @@
-"""Commands for the first five minutes."""
+"""The `demo` and `init` commands."""
 
 import shlex
 import shutil
@@ -16,7 +16,7 @@ commands = typer.Typer()
 
 _AFTER_DEMO = {
     False: {
-        "slmgate gate small --suite full": "again, from stored outputs; edit slmgate.yaml and see what reruns",
+        "slmgate gate small --suite full": "run again from stored outputs; edit slmgate.yaml and see what reruns",
         "slmgate plan --help": "how many labels each slice needs",
         "slmgate view": "every run, example and decision in a browser",
     },

@@ -27,7 +27,7 @@ def trace(
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")] = None,
     json: Json = False,
 ) -> None:
-    """Find the step that made a model worse. Exits 1 on a find."""
+    """Find the step that made a model worse. Exits 1 if there is one."""
     from slmgate.report.saving import write_report
     from slmgate.tracing.views import render_trace_html, show_trace
 

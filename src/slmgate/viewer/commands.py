@@ -14,7 +14,7 @@ commands = typer.Typer()
 @commands.command()
 def view(
     port: Annotated[int, Option(min=0, max=65535, help="The port on 127.0.0.1. 0 picks a free one.")] = 0,
-    no_open: Annotated[bool, Option("--no-open", help="Print the address, and open no browser.")] = False,
+    no_open: Annotated[bool, Option("--no-open", help="Print the address without opening a browser.")] = False,
     label: Annotated[
         list[Path] | None,
         Option(metavar="FILE", help="A sheet from `judge sheet` or `data sample` to label. Can be repeated."),

@@ -125,7 +125,7 @@ class Embedded(ABC):
         self._started = worker
         if self.pin() != identity:
             worker.close()
-            raise BackendError(f"{source} changed while it was in use. Run again once it is written.")
+            raise BackendError(f"{source} changed while it was in use. Run again when the file is completely written.")
         if method := worker.call("method"):
             log.info("It runs %s.", method)
         return worker

@@ -48,7 +48,7 @@ def _load_base(checkpoint: Checkpoint, kind: Any, **options: Any) -> Any:
         model, report = kind.from_pretrained(checkpoint.base, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise DataError(
-            f"{checkpoint.base}: {len(missing)} tensors are missing and would be random, first {missing[0]}."
+            f"{checkpoint.base}: {len(missing)} tensors are missing and would be random. The first is {missing[0]}."
         )
     return model
 
@@ -79,7 +79,7 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         if "trust_remote_code" in str(error):
-            cause = "it brings code of its own. If you trust that code, set `trust_remote_code: true`."
+            cause = "it includes custom code. If you trust that code, set `trust_remote_code: true`."
         raise DataError(f"{checkpoint.base}: transformers cannot load it: {cause}") from None
 
 

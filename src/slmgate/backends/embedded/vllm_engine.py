@@ -62,7 +62,9 @@ def load(checkpoint: Checkpoint, identity: Identity) -> "LoadedVllm":
             **{name: settings[name] for name in _PASSED_ON},
         )
     except ValueError as error:
-        raise ConfigError(f"{checkpoint.base}: vLLM cannot load it so: {' '.join(str(error).split()):.600}") from None
+        raise ConfigError(
+            f"{checkpoint.base}: vLLM cannot load it with these settings: {' '.join(str(error).split()):.600}"
+        ) from None
     return LoadedVllm(llm, identity, time.perf_counter() - started)
 
 

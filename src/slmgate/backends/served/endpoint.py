@@ -91,7 +91,7 @@ def _headers(url: URL, settings: ServedSettings, place: Place) -> dict[str, str]
     for name, value in settings.headers.items():
         headers[name.lower()] = re.sub(r"\$\{(\w+)\}", lambda found: variable(found[1], "headers"), value).strip()
     if not all(re.fullmatch(r"[\w-]+", name) and value.isprintable() for name, value in headers.items()):
-        raise ConfigError(f"{place}: a header or the API key holds a line break or a character that HTTP forbids.")
+        raise ConfigError(f"{place}: a header or the API key contains a line break or a character that HTTP forbids.")
     return headers
 
 

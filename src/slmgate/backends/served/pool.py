@@ -57,7 +57,7 @@ class Pool:
                 if streak >= patience * (_PATIENCE_WITH_REPLIES if result.status else 1):
                     break
         for index in sorted(unanswered):
-            yield index, Generation.failure(f"given up after {streak} failures in a row: {result}")
+            yield index, Generation.failure(f"gave up after {streak} failures in a row: {result}")
 
     def _results(self, requests: Sequence[Request], concurrency: int) -> Generator[tuple[int, Generation | Failure]]:
         """A request keeps its place among those in flight until the caller has taken its answer."""

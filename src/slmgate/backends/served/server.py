@@ -80,7 +80,7 @@ class Server:
     async def refuse_ignored(self, requests: Sequence[Request]) -> None:
         """Raises if the server would leave out a part of a request without saying so."""
         if any(request.grammar for request in requests):
-            raise UsageError(f"{self.endpoint} may ignore a grammar in silence. Use `schema` with `constrain: true`.")
+            raise UsageError(f"{self.endpoint} may silently ignore a grammar. Use `schema` with `constrain: true`.")
 
     async def answer(self, request: Request) -> Generation:
         await self._recheck_identity()

@@ -47,6 +47,6 @@ def with_declared(identity: Identity, weights: str | None, place: Place) -> Iden
     if declared not in (identity.weights_sha256, identity.adapter_sha256):
         raise ConfigError(
             f"{place / 'weights'}: {weights} has the hash {declared[:12]}, "
-            f"and the runtime holds other weights, with the hash {str(identity.weights_sha256)[:12]}."
+            f"but the runtime loaded other weights, with the hash {str(identity.weights_sha256)[:12]}."
         )
     return identity

@@ -89,7 +89,7 @@ class Harness:
     def _check(self, task: Any) -> None:
         name, metrics, asked = task.task_name, _metrics(task).values(), self._order.metric
         if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
-            raise UsageError(f"{name} runs the model's code, or needs images or sound. The canary does neither.")
+            raise UsageError(f"{name} runs the model's code, or needs images or sound. The canary supports neither.")
         if not metrics:
             raise UsageError(f"{name} has no metric that is a mean over its items, so it cannot be paired.")
         if asked and asked not in metrics:

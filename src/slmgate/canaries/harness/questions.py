@@ -29,7 +29,7 @@ def requests_for(instances: list[Any], task: str, example: str) -> list[Request]
     for instance in filter(_generates, instances):
         messages, text = _split(instance.args[0])
         if messages and text:
-            raise UsageError(f"{task} begins the model's answer for it, which needs `chat_template: plain`.")
+            raise UsageError(f"{task} prefills the model's answer, which needs `chat_template: plain`.")
         turns, decoding = messages or [{"role": "user", "content": text}], _decoding(instance.args[1], task)
         requests += [Request(turns, decoding, repeat=n, task=task, example=example) for n in range(instance.repeats)]
     return requests
@@ -60,7 +60,7 @@ class Replay(LM):  # type: ignore[misc]
 
     def loglikelihood(self, requests: list[Any]) -> list[Any]:
         if stray := next((instance for instance in requests if _key(instance) not in self._replies), None):
-            raise UsageError(f"{stray.task_name} words its questions anew each time, so it cannot be paired.")
+            raise UsageError(f"{stray.task_name} rewords its questions on every run, so it cannot be paired.")
         return [next(self._replies[_key(instance)]) for instance in requests]
 
     loglikelihood_rolling = generate_until = loglikelihood
@@ -89,7 +89,7 @@ def _continuation(instance: Any) -> Continuation:
 def _decoding(written: dict[str, Any], task: str) -> Decoding:
     keys = normalize_gen_kwargs(written)
     if ignored := sorted(keys.keys() - _UNDERSTOOD):
-        raise UsageError(f"{task} generates with {', '.join(ignored)}, which slmgate's backends cannot do.")
+        raise UsageError(f"{task} generates with {', '.join(ignored)}, which slmgate's backends do not support.")
     sampling = {key: keys[key] for key in _DECODING if keys["do_sample"] and keys.get(key)}
     return Decoding(max_tokens=keys["max_gen_toks"], stop=tuple(filter(None, keys["until"])), **sampling)
 

@@ -29,13 +29,13 @@ def find_source(spec: ModelSpec, place: Place) -> Source:
         tokenizer = spec.options.get("tokenizer")
         model = find_onnx(place.path(spec.source), locate(tokenizer, place) if tokenizer else None)
         if read_onnx(model.graph).bits_per_weight < 16:
-            raise DataError(f"{model.graph}: it is quantized already. Build from the checkpoint or an F32 export.")
+            raise DataError(f"{model.graph}: it is already quantized. Build from the checkpoint or an F32 export.")
         return model
     if not spec.source.endswith(".gguf"):
         return find_checkpoint(spec.source, place, **parts)
     path = locate(spec.source, place, parts["revision"])
     if (name := read_gguf(path).name) not in ("F32", "F16", "BF16"):
-        raise DataError(f"{path}: it is quantized already ({name}). Build from the checkpoint or an F16 file.")
+        raise DataError(f"{path}: it is already quantized ({name}). Build from the checkpoint or an F16 file.")
     return path
 
 

@@ -57,7 +57,7 @@ def _any_slice(case: Case) -> Iterator[Reason]:
 def _same_run(case: Case) -> Iterator[Reason]:
     compared = [pair for pair in case.pairs if pair.role != "probe"]
     if compared and all(pair.baseline.id == pair.candidate.id for pair in compared):
-        message = "The baseline and the candidate are one and the same run, so nothing was compared."
+        message = "The baseline and the candidate are the same run, so nothing was compared."
         yield Reason(level="warn", rule="same-run", message=message)
 
 
