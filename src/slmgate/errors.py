@@ -14,7 +14,7 @@ class UsageError(SlmgateError):
 
 
 class ConfigError(UsageError):
-    """A setting is unknown, of the wrong type, or at odds with another."""
+    """A setting is unknown, has the wrong type, or conflicts with another."""
 
 
 class DataError(UsageError):

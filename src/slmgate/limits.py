@@ -1,4 +1,4 @@
-"""Bounds on what is read, well above real use, so that a wrong file is refused quickly."""
+"""Limits on input sizes. They are far above real use, and make a wrong file fail quickly."""
 
 MAX_LINE_BYTES = 16 * 2**20
 MAX_NESTING = 100

@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 
 def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    """Yields the items, and logs how far they are as a record with a `step`, at most ten times a second."""
+    """Yields the items, and logs progress as a record with a `step`, at most ten times per second."""
     started = reported = time.monotonic()
     done = 0
 

@@ -22,7 +22,7 @@ SCORE = "score"
 RECALL = "recall"
 GOLD_PROBABILITY = "gold_probability"  # An early warning, on which no decision may rest.
 CORPUS_METRICS = "corpus_metrics"  # In a scorer's manifest, the formula of each of its corpus metrics.
-EACH_CLASS = ".*"  # The end of a corpus metric's name that stands for one metric for each class.
+EACH_CLASS = ".*"  # The end of a corpus metric's name that means one metric per class.
 
 
 class Example(Struct, frozen=True, omit_defaults=True):
@@ -110,12 +110,12 @@ class Request(Struct, frozen=True):
 
     @property
     def seed(self) -> int:
-        """A seed of this request's own: with one for all, every example would draw the same random numbers."""
+        """A seed for this request. With one shared seed, every example would get the same random numbers."""
         return int(digest([self.decoding.seed, self.repeat, self.messages])[:7], 16)
 
 
 class Generation(Struct, frozen=True, omit_defaults=True):
-    """A model's raw answer. One that ends in `error` is no answer: it is neither stored nor scored.
+    """A model's raw answer. One that ends in `error` is a failed request, and is neither stored nor scored.
 
     `tool_calls` are a server's native calls, as `{"name", "arguments"}` with the arguments as they were sent.
     `thinking` says that the chat template opened a reasoning block, so `text` starts inside it.
@@ -153,7 +153,7 @@ Dialogue = Generator[list[Request], list[Generation], _Result]
 
 
 class Score(Struct, frozen=True):
-    """A scorer's verdict. `failure` names the kind of fault in a word or two; `reason` tells this instance.
+    """A scorer's verdict. `failure` names the kind of mistake in a word or two, and `reason` gives the details.
 
     `counts` are what the scorer's corpus metrics sum over the examples. `hits.spam` is a count of the class `spam`.
     """
@@ -188,7 +188,7 @@ class Outcome(Struct, frozen=True):
 
 
 class Identity(Struct, frozen=True, kw_only=True):
-    """All that can change a model's outputs, apart from the requests. It holds no path, name or secret.
+    """Everything except the requests that can change a model's outputs. It holds no path, name or secret.
 
     `attempt` is random for weights that are not verified, so that their outputs are never reused by accident.
     `answers_by` names the further fields of a request that select the answer, as an id does in a file of outputs.
@@ -213,7 +213,7 @@ class Identity(Struct, frozen=True, kw_only=True):
 
     @property
     def merged_weights_sha256(self) -> str | None:
-        """One hash for the weights with their adapter, so that two adapters on one base can be told apart."""
+        """One hash for the weights with their adapter, so that two adapters on one base get different hashes."""
         return digest([self.weights_sha256, self.adapter_sha256]) if self.adapter_sha256 else self.weights_sha256
 
 
@@ -268,7 +268,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def run_id(self) -> str:
-        # The order of a schema's keys steers decoding, and `digest` is blind to order.
+        # The order of a schema's keys affects decoding, and `digest` ignores order.
         return digest([hashed(self), msgspec.json.encode(self.prompting.schema)])[:16]
 
 

@@ -32,7 +32,7 @@ class Place(Struct, frozen=True):
 
     @property
     def folder(self) -> Path:
-        """What relative paths written here start from."""
+        """The folder that relative paths in this setting are resolved against."""
         return self.file.parent if self.file else Path.cwd()
 
     def path(self, written: str) -> Path:
@@ -48,7 +48,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def convert(value: object, kind: type[T], place: Place, also_known: Iterable[str] = ()) -> T:
-    """`also_known` are keys that were taken out of `value` earlier, and may be what a misspelt one meant."""
+    """`also_known` are keys that were removed from `value` earlier. They are suggested for typos too."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:

@@ -1,4 +1,4 @@
-"""The backend protocol, and the further things that some backends can do."""
+"""The backend protocol, and the optional capabilities that a backend can add."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def traits_of(backend: str) -> Traits:
 class Backend(Protocol):
     """A runtime with one model. It loads on first use, and again after `close`.
 
-    It may have `traits`, and what else it can do shows in the further protocols below.
+    It may have `traits`, and may implement the optional protocols below.
     """
 
     Settings: ClassVar[type[BackendSettings]]
@@ -57,20 +57,20 @@ class Backend(Protocol):
     def __init__(self, settings: Any, place: Place) -> None: ...
 
     def identity(self) -> Identity:
-        """What this is, found without loading the model: a gate whose outputs are stored asks nothing else."""
+        """The model's identity, found without loading it. A gate whose outputs are all stored needs nothing else."""
 
     def generate(self, requests: Sequence[Request]) -> Answers:
         """Yields each request's index and generation as it finishes. The caller may stop early.
 
         A request that fails yields `Generation.failure`; when none can succeed, raises `BackendError`.
-        What the runtime would ignore in silence raises `UsageError`.
+        A setting that the runtime would silently ignore raises `UsageError`.
         """
 
     def close(self) -> None: ...
 
 
 class RenderedPrompt(Struct, frozen=True):
-    """A request as the model sees it. What a runtime does not tell is None."""
+    """A request as the model sees it. Anything that the runtime does not report is None."""
 
     text: str | None
     tokens: list[int] | None
@@ -98,7 +98,7 @@ class Renders(Protocol):
     def render(self, request: Request) -> RenderedPrompt: ...
 
     def context_size(self) -> int | None:
-        """The tokens that one prompt and its answer may take together."""
+        """The maximum number of tokens in a prompt and its answer together."""
 
 
 @runtime_checkable
@@ -112,7 +112,7 @@ class KnowsItsInputs(Protocol):
 @runtime_checkable
 class Times(Protocol):
     def load(self) -> float | None:
-        """Loads the model afresh and returns the seconds it took, or None where that is not ours to do."""
+        """Reloads the model and returns the seconds it took, or None if slmgate does not control loading."""
 
     def process_id(self) -> int | None:
         """The runtime's process, if it is on this machine."""
@@ -121,7 +121,7 @@ class Times(Protocol):
         """The size of the weights as they ship."""
 
     def time(self, request: Request, *, cold: bool) -> Timing | None:
-        """Times one request alone. `cold` forbids a cached prefix; None says that this cannot be arranged."""
+        """Times a single request. `cold` forbids a cached prefix. Returns None if that cannot be arranged."""
 
 
 @runtime_checkable
@@ -129,7 +129,7 @@ class GivesLogits(Protocol):
     def tokenize(self, text: str, *, add_bos: bool = False) -> list[int]: ...
 
     def log_probabilities(self, tokens: list[int], start: int) -> NDArray[np.float32]:
-        """One row over the vocabulary for each of `tokens[start:]`, given the tokens before it."""
+        """One row of logits for each of `tokens[start:]`, given the tokens before it."""
 
 
 @runtime_checkable
@@ -140,4 +140,4 @@ class GivesLikelihoods(Protocol):
 
 @runtime_checkable
 class ScoresText(GivesLogits, Renders, Protocol):
-    """A backend that can tell how likely a text is after a prompt."""
+    """A backend that can report the likelihood of a text after a prompt."""

@@ -20,7 +20,7 @@ class Checkpoint(Struct, frozen=True):
 
     @property
     def tokenizer(self) -> Path:
-        """Training may have added tokens or a template, so an adapter's own tokenizer wins."""
+        """Training may have added tokens or a template, so an adapter's own tokenizer takes priority."""
         return self.adapter if self.adapter and matching(self.adapter, TOKENIZER_FILES) else self.base
 
     @property
@@ -55,7 +55,7 @@ class Checkpoint(Struct, frozen=True):
         return [file for folder in filter(None, (self.base, self.adapter)) for file in matching(folder, WEIGHT_FILES)]
 
     def hashes(self) -> dict[str, Any]:
-        """Its part of an identity."""
+        """The fields that this checkpoint contributes to a model's identity."""
         return {
             "weights_sha256": weights_sha256(self.base),
             "adapter_sha256": weights_sha256(self.adapter) if self.adapter else None,

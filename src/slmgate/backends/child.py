@@ -1,4 +1,4 @@
-"""Child processes that end with us, even when we are killed."""
+"""Child processes that exit with slmgate, even when slmgate is killed."""
 
 import os
 import shlex
@@ -17,7 +17,7 @@ HAS_PROCESS_GROUPS = hasattr(os, "killpg")
 
 _GRACE_SECONDS = 5
 _TAIL_BYTES = 2**16
-# `read` returns when our end of the pipe closes, which the kernel does however we die.
+# `read` returns when the parent's end of the pipe closes. The kernel closes it however the parent exits.
 _WATCH_GROUP = 'read _; kill -s KILL -- "-$1"'
 _watchers: dict[int, subprocess.Popen[bytes]] = {}
 

@@ -1,4 +1,4 @@
-"""A program of the user's that speaks JSON Lines on standard input and output, here or behind ssh or adb."""
+"""A user's program that speaks JSON Lines on stdin and stdout, locally or through ssh or adb."""
 
 import os
 import subprocess
@@ -87,7 +87,7 @@ class Command:
         return self._greeting
 
     def identity(self) -> Identity:
-        """Without a runtime's version, nothing would show that a runner on another machine has changed."""
+        """Without the runtime's version, a change to a runner on another machine would go unnoticed."""
         greeting = self.greeting
         files = (self._place.path(word.rpartition("=")[2]) for word in self._words)
         command = [file_sha256(f) if os.path.isfile(f) else word for f, word in zip(files, self._words, strict=True)]  # noqa: PTH113
@@ -126,7 +126,7 @@ class Command:
         return time.perf_counter() - started
 
     def process_id(self) -> None:
-        """The child may be only the way to another machine, so its memory says nothing."""
+        """The child may be only an ssh or adb client, so its memory use is not the model's."""
 
     def file_bytes(self) -> int | None:
         return self.greeting.file_bytes
@@ -194,7 +194,7 @@ class Command:
         return self._exchange(self._running(), msgspec.json.encode(body) + b"\n", _Reply, answers)
 
     def _exchange(self, child: ChildProcess, sent: bytes, kind: type[T], wanted: Callable[[dict[str, Any]], bool]) -> T:
-        """Other lines are passed over, since login banners and runtimes' logs come the same way."""
+        """Other lines are skipped, because login banners and runtime logs arrive on the same stream."""
         stdin, stdout, timeout = child.process.stdin, child.process.stdout, self._settings.timeout
         assert stdin and stdout
         deadline = time.monotonic() + timeout

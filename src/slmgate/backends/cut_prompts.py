@@ -1,4 +1,4 @@
-"""Finds the prompts that a server cut in silence, from the token counts that it reports."""
+"""Finds the prompts that a server silently cut, from the token counts that it reports."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""A runtime's flags as a part of its identity: files by their content, and no address, name or secret."""
+"""A runtime's flags as part of its identity. Files are hashed; addresses, names and secrets are left out."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -39,7 +39,7 @@ class Flags:
 
 
 def as_flags(environment: Mapping[str, str], prefix: str) -> list[str]:
-    """The variables that a runtime reads, written as its flags are."""
+    """The environment variables that a runtime reads, in the same form as its flags."""
     return sorted(
         f"--{name.removeprefix(prefix).lower()}={value}"
         for name, value in environment.items()

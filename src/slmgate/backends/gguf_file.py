@@ -1,4 +1,4 @@
-"""What a GGUF file says about itself."""
+"""Reads the metadata of a GGUF file."""
 
 from collections import Counter
 from pathlib import Path

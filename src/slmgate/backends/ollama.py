@@ -1,4 +1,4 @@
-"""A GGUF file through Ollama, imported as `ollama create` would, into a model folder that is thrown away."""
+"""A GGUF file through Ollama, imported like `ollama create` does into a temporary model folder."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Ollama(Launched):
         client.run(client.fetch(endpoint, endpoint.root / "api/create", dict[str, Any], recipe))
 
     def load_seconds(self, server: Server) -> float:
-        """Ollama loads a model when it is first asked, and a chat with no messages does only that."""
+        """Ollama loads a model on the first request. A chat with no messages only loads it."""
         started = time.perf_counter()
         server.client.run(server.complete(server.body(Request([]))))
         return time.perf_counter() - started

@@ -85,7 +85,7 @@ class OpenAI:
         settings: ServedSettings = self.settings
         identity = self.pin()
         ours = {
-            # Nothing is reused of weights that are not verified, and a run on them may resume at another pace.
+            # Outputs of unverified weights are never reused, and a run on them may resume with another concurrency.
             "concurrency": identity.pinned == "verified" and settings.concurrency,
             "extra_body_sha256": settings.extra_body and digest(settings.extra_body),
             "overrides": overridden(settings.extra_body),

@@ -16,7 +16,7 @@ from slmgate.backends.messages import as_text, normalize, normalize_tools, text_
 from slmgate.errors import ConfigError
 from slmgate.records import Message, Request
 
-# Some templates print today's date, which would change every prompt overnight under one manifest.
+# Some templates print today's date, which would change the prompts every day without changing the manifest.
 _FIXED_DAY = date(2025, 1, 1)
 _MARK = "zqxj"
 _PROBE_TOOL = {

@@ -21,7 +21,7 @@ from slmgate.settings import Place
 
 # Older AWQ and GPTQ tools write their settings beside config.json, and vLLM reads them there.
 _QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json", "hf_quant_config.json")
-# The variables by which vLLM chooses kernels. Its others hold paths, ports and keys.
+# The variables that choose vLLM's kernels. Its other variables hold paths, ports and keys.
 _KERNEL_SWITCH = re.compile(r"VLLM_(BATCH_INVARIANT|DISABLED_KERNELS|FLOAT32_\w+|MARLIN_\w+|(ROCM_)?USE_\w+)")
 
 

@@ -23,7 +23,7 @@ from slmgate.runs.stored_model import StoredModel
 
 
 class Canary:
-    """Making one finds what is stored, and refuses what cannot be done, before any inference."""
+    """The constructor finds stored runs and rejects unsupported work, before any inference."""
 
     def __init__(self, project: Project, baseline: Model, candidate: Model, spec: CanarySpec | Sequence[str]) -> None:
         self._project, self._baseline, self._candidate, self._spec = project, baseline, candidate, as_spec(spec)
@@ -56,7 +56,7 @@ class Canary:
         )
 
     def _all_stored(self) -> list[list[Run]] | None:
-        """Both sides' runs or neither's, so that the two always had the same items."""
+        """Reuses both sides' runs or neither, so that the two always have the same items."""
         sides = []
         for model in (self._baseline, self._candidate):
             pins = self._harness.known_pins(_chats(model)) or []
@@ -74,7 +74,7 @@ class Canary:
         return run if all(outcome.scores for outcome in run.outcomes) else None
 
     def _task_name(self, pin: Pin) -> str:
-        """A task of the user's may have a benchmark's name."""
+        """A user's task may have the same name as a benchmark."""
         taken = {*self._project.config.tasks, *(self._project.suite.tasks if self._project.suite else ())}
         return f"canary:{pin.name}" if pin.name in taken else pin.name
 
@@ -117,7 +117,7 @@ def as_spec(written: CanarySpec | Sequence[str] | None) -> CanarySpec:
 
 
 def _policy(gate: Policy, spec: CanarySpec) -> Policy:
-    """The gate's statistics, without what it says of the user's own metrics and slices."""
+    """The gate's statistical settings, without those for the user's own metrics and slices."""
     return Policy(
         max_drop=gate.max_drop if spec.max_drop is None else spec.max_drop,
         min_slice=gate.min_slice,

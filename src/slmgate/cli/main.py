@@ -67,7 +67,7 @@ def _start(
 
 
 def main() -> None:
-    gc.set_threshold(200_000)  # Records hold no cycles, and searching them for some took a third of a large run.
+    gc.set_threshold(200_000)  # Records have no reference cycles, and looking for cycles took a third of a large run.
     try:
         app(prog_name="slmgate")
     except SystemExit as stop:
@@ -87,7 +87,7 @@ def main() -> None:
         if isinstance(error, SlmgateError):
             say(f"error: {error}")
             sys.exit(error.exit_status)
-        # Python's own status for a crash is 1, which would read as a block.
+        # Python exits with status 1 on a crash, which would look like a block.
         hint = "" if isinstance(error, OSError) else " (SLMGATE_DEBUG=1 shows where)"
         say(f"error: {type(error).__name__}: {error}{hint}")
         sys.exit(3)

@@ -23,7 +23,7 @@ def say(text: str, end: str = "\n") -> None:
 
 def describe(step: Step) -> str:
     text = f"{step.label}: {step.done}/{step.total}"
-    # A batch's first answers come late and together, so an early rate would mislead.
+    # The first answers of a batch arrive late and together, so an early rate would be misleading.
     early = step.done <= _TOO_FEW_FOR_A_RATE or step.done < min(step.total / 20, _ENOUGH_FOR_A_RATE)
     if not step.done or (early and not step.last):
         return text

@@ -34,7 +34,7 @@ class _CallError(UsageError, TypeError):
 
 
 def verb(function: Callable[P, R]) -> Callable[P, R]:
-    """Makes a wrong argument a `UsageError`, and lets one value stand for a list of one."""
+    """Makes a wrong argument a `UsageError`, and accepts a single value where a list is expected."""
     signature = inspect.signature(function)
 
     @functools.wraps(function)

@@ -1,4 +1,4 @@
-"""A suite's `canary`: public benchmarks that show general damage."""
+"""A suite's `canary`: public benchmarks that detect a loss of general ability."""
 
 from typing import Annotated
 
@@ -8,7 +8,7 @@ from slmgate.config.policy import Count, Fraction
 
 
 class CanarySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """`tasks` are lm-evaluation-harness's names for tasks, groups or tags, its own or those in `task_folder`."""
+    """`tasks` names lm-evaluation-harness tasks, groups or tags, either built in or from `task_folder`."""
 
     tasks: Annotated[tuple[str, ...], Meta(min_length=1)] = ("hellaswag", "arc_easy")
     limit: Count | None = None

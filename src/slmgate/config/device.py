@@ -1,4 +1,4 @@
-"""The `device` section: what the device lane measures, and its bounds."""
+"""The `device` section: what `slmgate device` measures, and the budgets."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ Sample = Annotated[int, Meta(ge=0)]
 
 
 class Budgets(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Times to the first token bound the 95th percentile. A megabyte is 1,000,000 bytes."""
+    """First-token budgets apply to the 95th percentile. A megabyte is 1,000,000 bytes."""
 
     min_agreement: Fraction | None = None
     min_field_agreement: Fraction | None = None
@@ -30,7 +30,7 @@ class Budgets(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
 
 
 class DeviceSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A 0 leaves that part out. `context` is the limit to test at, where it is not the runtime's own."""
+    """A value of 0 skips that measurement. `context` is the limit to test, if it differs from the runtime's."""
 
     budgets: Budgets = Budgets()
     sustained_seconds: Amount = 60.0

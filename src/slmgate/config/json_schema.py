@@ -1,4 +1,4 @@
-"""The JSON Schema of slmgate.yaml, made from the same types that check it."""
+"""The JSON Schema of slmgate.yaml, generated from the types that validate it."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ Schema = dict[str, Any]
 
 
 def config_schema() -> Schema:
-    """It covers every backend and scorer that is installed, a plugin's too."""
+    """It covers every installed backend and scorer, including plugins."""
     backends, scorers = _settings("backend"), _settings("scorer")
     types = [ModelSpec, PromptSpec, TaskSpec, SuiteSpec, Policy, DeviceSpec, *backends.values(), *scorers.values()]
     pointers, definitions = msgspec.json.schema_components(types)
@@ -73,7 +73,7 @@ def _scorer(settings: dict[str, Schema]) -> Schema:
 
 
 def _widen_model(model: Schema, backends: dict[str, Schema], prompt: Schema) -> None:
-    """The backend may follow from the source, so a model takes any backend's keys until it names one."""
+    """The backend can be inferred from the source, so a model accepts any backend's keys unless it names a backend."""
     common = {key: value for key, value in model["properties"].items() if key != "options"}
     common["backend"] = {"enum": list(backends)}
     common["tasks"] = _named(prompt)

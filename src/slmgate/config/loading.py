@@ -1,4 +1,4 @@
-"""Finds slmgate.yaml and checks it whole."""
+"""Finds slmgate.yaml and validates all of it."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -12,12 +12,12 @@ Count = Annotated[int, Meta(ge=1)]
 
 
 def matches(name: str, pattern: str) -> bool:
-    """In a pattern for slices or metrics, `*` stands for any text, and every other character for itself."""
+    """In a pattern for slices or metrics, `*` matches any text, and every other character matches itself."""
     return fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 class Tolerance(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """One slice's own bounds."""
+    """Limits for one slice."""
 
     max_drop: Fraction | None = None
     min_slice: Count | None = None
@@ -63,7 +63,7 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return slice == OVERALL or any(matches(slice, pattern) for pattern in self.critical)
 
     def sign(self, metric: str) -> int:
-        """What a metric's change is multiplied by to make a loss negative."""
+        """The factor (1 or -1) that makes a worsening of this metric negative."""
         return -1 if any(matches(metric, pattern) for pattern in self.lower_is_better) else 1
 
     def merit(self, metric: str, score: float | None) -> float:
@@ -71,7 +71,10 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return float("nan") if score is None else score if self.sign(metric) > 0 else 1 - score
 
     def bounds(self, slice: str) -> tuple[float, int]:
-        """A slice's `max_drop` and `min_slice`. Its own name wins over a pattern, and the last pattern wins."""
+        """A slice's `max_drop` and `min_slice`.
+
+        An exact name overrides a pattern, and later patterns override earlier ones.
+        """
         max_drop, min_slice = self.max_drop, self.min_slice
         for pattern in sorted(self.slices, key=lambda pattern: pattern == slice):
             if pattern == slice or (slice != OVERALL and matches(slice, pattern)):

@@ -85,7 +85,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 class Config(Struct, frozen=True, kw_only=True):
     """A whole slmgate.yaml. Without a file, everything has its default.
 
-    `values` holds the models and rows that were given from Python, under the references that stand for them.
+    `values` holds the models and rows that were given from Python, keyed by their references.
     """
 
     place: Place = Place()

@@ -1,4 +1,4 @@
-"""Reads YAML without its surprises, and remembers the line of each key."""
+"""Reads YAML without implicit type conversions, and records the line of each key."""
 
 import re
 from pathlib import Path
@@ -29,7 +29,10 @@ def read_yaml(path: Path) -> tuple[Any, Place]:
 
 
 def _scalar(node: yaml.ScalarNode) -> Any:
-    """A number only if it prints back as it was typed. `no`, `1.10` and `007` stay text until a setting wants more."""
+    """A number only if it prints back unchanged.
+
+    `no`, `1.10` and `007` stay text until a setting needs another type.
+    """
     text: str = node.value
     if node.style:
         return text

@@ -1,4 +1,4 @@
-"""Files of the Berkeley Function Calling Leaderboard, as rows of our own shape."""
+"""Converts Berkeley Function Calling Leaderboard files to slmgate's rows."""
 
 import re
 from collections.abc import Iterator

@@ -41,7 +41,7 @@ def _message(number: int, turn: Any) -> Message:
         return _calling(turn.get("content") or "", [turn["function_call"]])
     if not isinstance(turn.get("content"), str | list) and not turn.get("tool_calls"):
         raise ValueError(f'message {number} has no text as its "content".')
-    # Parquet gives every message the keys of all, and `weight` only steers training.
+    # Parquet gives every message the keys of all messages, and `weight` only affects training.
     message = {key: value for key, value in turn.items() if key == "content" or (value is not None and key != "weight")}
     return _with_usual_parts(message) if isinstance(message.get("content"), list) else message
 
@@ -79,7 +79,7 @@ def calls_of(message: Message) -> list[dict[str, Any]]:
 
 
 def answer_of(message: Message, with_tools: bool) -> Any:
-    """An assistant's turn as `expected`: its calls where it could make some, or its text."""
+    """An assistant turn as `expected`: its tool calls if tools were available, otherwise its text."""
     text = text_of(message)
     if message.get("tool_calls") or with_tools:
         calls = calls_of(message)

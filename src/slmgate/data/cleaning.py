@@ -1,4 +1,4 @@
-"""Writes a training file again without the rows that hold evaluation examples."""
+"""Writes a copy of a training file without the rows that contain evaluation examples."""
 
 import json
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ def _kept_lines(source: Path, dropped: set[int]) -> Iterator[bytes]:
 
 
 def _kept_records(source: Path, dropped: set[int]) -> Iterator[bytes]:
-    """A record of a table may take several lines, so the lines are copied up to where the next one starts."""
+    """A table row may span several lines, so lines are copied up to the start of the next row."""
     lines = text_lines(source, bounded=False)
     starts = chain((line for line, _ in rows_of(source, "delimited_rows")), [None])
     for row, (start, following) in enumerate(pairwise(starts)):

@@ -28,7 +28,7 @@ _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+")
 
 
 class _Layout(Struct, frozen=True):
-    """Which key of a row holds each part. Found once for each set of keys."""
+    """Which key of a row holds the input, the label and so on. It is worked out once per set of keys."""
 
     parts: dict[str, str]
     slices: dict[str, str]
@@ -128,7 +128,7 @@ def _example(row: SourceRow, layout: _Layout, repeats: Counter[str]) -> Example:
 
 
 def _typed_cells(part: dict[str, Any], given_id: str, with_tools: bool) -> dict[str, Any]:
-    """A table holds only text, so objects, messages and calls are in it as JSON."""
+    """Table cells are text, so objects, messages and calls are stored in them as JSON."""
     if _ROUNDED_ID.fullmatch(given_id):
         raise ValueError(
             f"a spreadsheet has rounded the id to {given_id}. Format the column as text, and enter it again."
@@ -138,7 +138,7 @@ def _typed_cells(part: dict[str, Any], given_id: str, with_tools: bool) -> dict[
         if isinstance(cell, str) and _SHEET_ERROR.fullmatch(cell):
             raise ValueError(f"a cell holds the spreadsheet error {cell}.")
     if isinstance(asked, str) and asked.startswith("'") and given_id.endswith(input_id(asked[1:])):
-        asked = asked[1:]  # the guard against formulas in a sheet that `data sample` wrote
+        asked = asked[1:]  # Remove the formula guard that `data sample` writes.
     turns, answer = from_cell(asked), from_json(expected)
     is_structured = isinstance(answer, dict) or _is_objects(answer) or (with_tools and answer == [])
     return {
@@ -219,7 +219,7 @@ def _numbered(name: str, repeats: Counter[str]) -> str:
 
 
 def _composed(value: Any) -> Any:
-    """macOS saves an accent apart from its letter."""
+    """macOS stores accents as separate combining characters."""
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 

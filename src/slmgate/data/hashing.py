@@ -1,4 +1,4 @@
-"""A dataset's content hash, which names what the examples say and not how a file spelt or ordered them."""
+"""A dataset's content hash. It does not depend on the file's format or on the order of the examples."""
 
 import hashlib
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ def content_hash(examples: Iterable[Example]) -> str:
 
 
 def content(example: Example) -> dict[str, Any]:
-    """A table cannot tell 12 from "12", nor an empty cell from a missing one, so neither does this."""
+    """A table cannot distinguish 12 from "12", or an empty cell from a missing one, so the hash does not either."""
     return {
         "id": example.id,
         "input": example.input,

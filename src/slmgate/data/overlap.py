@@ -1,4 +1,4 @@
-"""Finds evaluation examples in training files: a map over chunks, on every core or on a given executor."""
+"""Finds evaluation examples in training files. Chunks are searched in parallel, on all cores or a given executor."""
 
 import multiprocessing
 import os
@@ -22,7 +22,7 @@ from slmgate.errors import DataError, UsageError
 from slmgate.records import Dataset
 from slmgate.results.overlap import Match, Occurrence
 
-# A chunk's arrays should stay in the processor's cache. Elsewhere each chunk travels with the phrases.
+# A chunk's arrays should fit in the CPU cache. On a cluster, each chunk is sent together with the phrases.
 CHUNK_BYTES = 2**19
 REMOTE_CHUNK_BYTES = 2**24
 MOST_OCCURRENCES = 10
@@ -127,7 +127,7 @@ def _search_files(phrases: Phrases, files: list[Path], executor: Executor | None
     if executor:
         yield from _in_order(executor, partial(search_chunk, phrases), pieces)
         return
-    # Small files are done before a pool has started.
+    # Small files finish faster than a process pool starts.
     yield from map(partial(search_chunk, phrases), islice(pieces, 8))
     if following := next(pieces, None):
         with ProcessPoolExecutor(_WORKERS, initializer=_start_worker, initargs=(phrases,)) as pool:
@@ -148,7 +148,7 @@ _worker_phrases: Phrases
 
 
 def _start_worker(phrases: Phrases) -> None:
-    """A worker gets the phrases once, leaves Ctrl-C to its parent, and ends with it."""
+    """A worker receives the phrases once, leaves Ctrl-C to its parent, and exits with the parent."""
     global _worker_phrases
     _worker_phrases = phrases
     signal.signal(signal.SIGINT, signal.SIG_IGN)

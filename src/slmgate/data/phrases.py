@@ -1,4 +1,4 @@
-"""The wording that gives each evaluation example away, and the search for it in a text."""
+"""The phrases that identify each evaluation example, and the search for them in a text."""
 
 import re
 from array import array
@@ -15,7 +15,7 @@ from slmgate.data.words import FIELD, PAUSE, Hashes, Positions, Words
 from slmgate.records import Dataset, Example
 
 NGRAM = 13
-# A phrase this long counts wherever it stands. A shorter one must fill a line, and a very short one a field.
+# A phrase this long matches anywhere. A shorter one must fill a line, and a very short one a whole field.
 DISTINCTIVE_WORDS = 8
 LINE_WORDS = 4
 
@@ -38,7 +38,7 @@ class Phrases:
 
     @cached_property
     def _sieve(self) -> tuple[Mask, np.uint64]:
-        """A table small enough to be fast, which lets about one position in a hundred through."""
+        """A small, fast prefilter that passes about 1% of the positions."""
         bits = min(26, len(self.anchors).bit_length() + 6)
         table, shift = np.zeros(2**bits, np.bool_), np.uint64(64 - bits)
         for part in np.array_split(self.anchors, 16):
@@ -82,7 +82,7 @@ def _among(values: Hashes, ordered: Hashes) -> Mask:
 
 @dataclass(frozen=True)
 class Question:
-    """The examples of one dataset that ask the same."""
+    """The examples of one dataset that have the same question."""
 
     dataset: Dataset
     examples: list[Example]
@@ -111,7 +111,7 @@ def index_phrases(datasets: Sequence[Dataset], ngram: int) -> tuple[Phrases, lis
 
 
 def _template_runs(questions: list[Turns], length: int) -> Hashes:
-    """In order, the runs of words that many questions share: 5% of them, but at least 3 and at most 10."""
+    """The word sequences that many questions share, sorted. Many means 5% of them, but at least 3 and at most 10."""
     many = min(10, max(3, len(questions) // 20))
     runs = array("Q")
     for _, batch in _batches(questions):
@@ -133,7 +133,7 @@ def _batches(questions: list[Turns]) -> Iterator[tuple[int, "_Batch"]]:
 
 
 def _turns(example: Example) -> Turns:
-    """What the user says, the longest turn first. The system prompt is the task's wording, not the example's."""
+    """The user's turns, longest first. The system prompt belongs to the task, so it is left out."""
     if isinstance(example.input, str):
         return (example.input,)
     said = [turn for turn in example.input if turn["role"] == "user"] or example.input
@@ -141,7 +141,7 @@ def _turns(example: Example) -> Turns:
 
 
 class _Batch:
-    """Some of a dataset's distinct questions as one text, with a row to a turn and a pause between sentences."""
+    """Some of a dataset's distinct questions as one text, with one row per turn and a gap between sentences."""
 
     def __init__(self, questions: list[Turns]) -> None:
         self.words = Words.of(
@@ -192,7 +192,7 @@ class _Batch:
 
 
 def _any_in_run(marked: Mask, length: int) -> Mask:
-    """Whether any of the `length` places from each is marked."""
+    """For each position, whether any of the `length` positions starting there is marked."""
     before = np.zeros(len(marked) + 1, np.int32)
     np.cumsum(marked, out=before[1:])
     return before[length:] > before[:-length]

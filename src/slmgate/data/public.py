@@ -18,7 +18,7 @@ _MMLU_CSV = Reading(separator=",", columns=("question", *_LETTERS, "answer"))
 
 @dataclass(frozen=True)
 class PublicSet:
-    """`patterns` find the test split in a folder: first as the Hub lays it out, then as its authors do."""
+    """`patterns` find the test split in a folder: first in the Hub's layout, then in the authors' layout."""
 
     repository: str
     config: str
@@ -120,7 +120,7 @@ def _download(public: PublicSet, revision: str | None) -> Path:
         folder = snapshot_download(
             public.repository, repo_type="dataset", revision=revision, allow_patterns=public.patterns[0]
         )
-    except Exception as error:  # the Hub's client passes on those of its HTTP library too
+    except Exception as error:  # The Hub client also raises its HTTP library's exceptions.
         cause = str(error).strip().partition("\n")[0]
         raise BackendError(
             f"{public.repository} could not be downloaded: {cause} Give a local copy with --from."

@@ -25,7 +25,7 @@ _FIELDS = ("id", "input", "expected", "slices", "source", "label_version")
 
 
 class Notes(Struct, frozen=True, kw_only=True):
-    """What a version hands on to the next: how examples are split and sliced, and the task that fits them."""
+    """What the next version inherits: how examples are split and sliced, and the task that fits them."""
 
     heldout: float = 0.2
     length_buckets: tuple[int, ...] = ()
@@ -50,7 +50,7 @@ class Registry:
         return sorted(path.name for path in self.folder.glob("*") if self.versions(path.name))
 
     def versions(self, name: str) -> list[int]:
-        """Either file makes a version, so that one which lost the other is refused and not passed over."""
+        """A version exists if either of its files does. An incomplete version is then an error, and is not skipped."""
         found = (_FILE.fullmatch(path.name) for path in (self.folder / name).glob("v*"))
         return sorted({int(match[1]) for match in found if match})
 
@@ -125,7 +125,7 @@ class Registry:
 
 
 def released_at(path: Path) -> tuple[Registry, str, int] | None:
-    """A released file is checked and split as such, also when it is named by its path."""
+    """A released file gets its hash check and its splits even when it is given by path."""
     path = Path(os.path.abspath(path))  # noqa: PTH100 (a link keeps its own name)
     match = _FILE.fullmatch(path.name)
     if match and path.parent.parent.name == FOLDER and _meta_path(path).exists():

@@ -31,7 +31,7 @@ def select(dataset: Dataset, split: Split, limit: int | None) -> list[Example]:
 
 
 def _stratified_order(examples: Iterable[Example]) -> list[str]:
-    """Ids in an order whose every start holds each set of slices in proportion, so a larger limit only adds."""
+    """Ids in an order where every prefix is a stratified sample, so that a larger limit only adds examples."""
     strata: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for example in examples:
         strata[example.slices].append(example.id)
@@ -49,7 +49,7 @@ def draw(*keys: str) -> float:
 
 
 def question_key(example: Example) -> str:
-    """The same for examples that ask the same, whatever their ids, labels, case and spacing."""
+    """A key that is equal for examples with the same question, ignoring ids, labels, case and spacing."""
     asked = example.input
     turns = [asked] if isinstance(asked, str) else [text_of(turn) for turn in asked if turn["role"] != "system"]
     return " ".join(" ".join(turns).casefold().split())
@@ -66,7 +66,7 @@ def copy_key(example: Example) -> str:
 
 
 def spelt_alike(slices: Iterable[str]) -> list[list[str]]:
-    """The groups of names that were probably meant as one."""
+    """Groups of names that are probably different spellings of one name."""
     spellings = defaultdict(list)
     for name in sorted(slices):
         spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
@@ -74,7 +74,7 @@ def spelt_alike(slices: Iterable[str]) -> list[list[str]]:
 
 
 def check_fewshot(shots: Dataset, evaluated: Dataset) -> None:
-    """Refuses shots that are in any split of the evaluated dataset: the prompt would give their answers away."""
+    """Rejects few-shot examples that are in any split of the evaluated dataset. The prompt would leak their answers."""
     shown = {_asked(shot): shot for shot in shots.examples}
     questions = {question for question, _ in shown}
     for example in evaluated.examples:

@@ -26,7 +26,7 @@ _CURRENCIES = ("EUR", "USD", "GBP", "CHF")
 
 
 def make_tickets(count: int, seed: int) -> list[dict[str, Any]]:
-    """Rows that go in turn through both languages and both lengths of order id."""
+    """Rows that cycle through both languages and both lengths of order id."""
     draw = random.Random(seed)
     rows = []
     for index in range(count):

@@ -13,7 +13,10 @@ from slmgate.records import OVERALL, Example, digest
 
 @dataclass
 class TrafficSample:
-    """Keeps each slice's examples with the highest draws, so one pass suffices and the log's order plays no part."""
+    """Keeps each slice's examples with the highest hash-based draws.
+
+    This needs one pass, and ignores the log's order.
+    """
 
     per_slice: int
     seed: int
@@ -46,7 +49,7 @@ class TrafficSample:
 
 
 def sheet_row(example: Example) -> dict[str, Any]:
-    """What production answered is shown beside the empty label: it is a claim, and not the truth."""
+    """The production answer is shown next to the empty label, because it may be wrong."""
     logged = {} if example.expected is None else {"logged_output": example.expected}
     return {
         "id": f"sample-{input_id(example.input)}",

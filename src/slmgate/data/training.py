@@ -25,9 +25,9 @@ _WORTH_TELLING_MB = 100
 
 @dataclass(frozen=True)
 class Chunk:
-    """Whole rows, one to a line of `data`. Text also has the start of the next chunk, for a phrase that runs on.
+    """Whole rows, one per line of `data`. Plain text also includes the next chunk's start, for phrases that cross over.
 
-    `first` counts the rows before it in the file, and `lines` says on which line each of its own starts.
+    `first` counts the file's rows before this chunk, and `lines` gives the line on which each row starts.
     """
 
     path: Path
@@ -37,7 +37,7 @@ class Chunk:
     data: bytes
 
     def text(self) -> bytes:
-        """JSON Lines are parsed here, so that the work is spread with the search."""
+        """JSON Lines are parsed here, so that parsing runs in parallel too."""
         if self.kind != "json_lines":
             return self.data
         try:
@@ -51,7 +51,7 @@ class Chunk:
 
 
 def training_files(paths: Iterable[Path]) -> list[Path]:
-    """A folder stands for the files in it, hidden ones aside."""
+    """A folder is expanded to its files, except hidden ones."""
     files = []
     for path in paths:
         inside = (found for found in sorted(path.rglob("*")) if found.is_file())

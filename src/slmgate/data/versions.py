@@ -1,4 +1,4 @@
-"""How one version of a dataset follows from those before it."""
+"""Derives a dataset's next version from the earlier ones."""
 
 import re
 from bisect import bisect_right
@@ -31,7 +31,7 @@ class Draft:
         self.notes = registry.meta(name, self.versions[-1]) if self.versions else Notes()
 
     def publish(self, examples: list[Example], origin: dict[str, Any], **changed_notes: Any) -> Published:
-        """The same content and notes as the latest version's make no new one."""
+        """No new version is made if the content and notes equal those of the latest version."""
         notes = replace(self.notes, **{key: value for key, value in changed_notes.items() if value is not None})
         examples = _with_incidents(examples, self.previous)
         examples = with_splits(examples, self._released(), notes.heldout, notes.group)
@@ -89,7 +89,7 @@ def _with_incidents(examples: list[Example], previous: Dataset) -> list[Example]
 
 
 def _with_length(example: Example, edges: tuple[int, ...]) -> Example:
-    """Characters, since they depend on no tokenizer and on no spaces between words."""
+    """Lengths are in characters, so they do not depend on a tokenizer or on spaces between words."""
     length = len(example.input) if isinstance(example.input, str) else sum(len(text_of(t)) for t in example.input)
     bucket = bisect_right(edges, length)
     name = f"length:{(0, *edges)[bucket]}" + (f"-{edges[bucket] - 1}" if bucket < len(edges) else "+")

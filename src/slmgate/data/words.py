@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Hashes = NDArray[np.uint64]
 Positions = NDArray[np.intp]
 
-# What lies before a word: mere punctuation, a colon or a line break inside a field, a field's edge, a row's edge.
+# The kinds of gap before a word: punctuation, a colon or line break in a field, a field boundary, a row boundary.
 SPACE, PAUSE, FIELD, ROW = range(4)
 FIELD_SEPARATOR = "\x1e"
 
@@ -30,7 +30,7 @@ _NEAR_BYTES = 32
 
 
 class _Folded(dict[int, str]):
-    """Each character without case, accent or width. One of Chinese or Japanese is a word by itself."""
+    """Removes case, accents and width from each character. A Chinese or Japanese character counts as one word."""
 
     def __missing__(self, code: int) -> str:
         folded = chr(code)
@@ -45,7 +45,7 @@ _FOLD_CHARACTERS = _Folded()
 
 
 def _fold(data: bytes) -> bytes:
-    """Only the stretches that are not ASCII go through Python."""
+    """Only non-ASCII stretches are processed in Python."""
     if not data.isascii():
         wide = np.flatnonzero(np.frombuffer(data, np.uint8) > 127)
         last = np.append(np.diff(wide) > _NEAR_BYTES, True)

@@ -1,4 +1,4 @@
-"""How often two builds say the very same thing, and how often one build does so with itself."""
+"""How often two builds give identical outputs, and how often one build agrees with itself."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -78,7 +78,7 @@ def gathering(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
 
 
 def noise_floor(model: Model, tasks: Sequence[Task], size: int) -> Agreement | None:
-    """The model's stored outputs against fresh ones, generated under other batching where its backend has any."""
+    """Compares the model's stored outputs with new ones, generated with different batching if the backend batches."""
     if isinstance(model, StoredModel) or model.traits.replays:
         return None
     drawn = sample(tasks, size)
@@ -108,7 +108,7 @@ def _output(outcome: Outcome) -> str:
 
 
 def said(generation: Generation) -> str:
-    """Some servers trim the space around an answer, which is not the model's doing."""
+    """Some servers strip the white space around an answer, which is not a difference between the models."""
     calls = msgspec.json.encode(generation.tool_calls).decode() if generation.tool_calls else ""
     return generation.text.strip() + calls
 

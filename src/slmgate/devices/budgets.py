@@ -1,4 +1,4 @@
-"""Holds the device lane's figures to their bounds. A bound on what was not measured is inconclusive."""
+"""Checks device measurements against their budgets. A budget with no measurement is inconclusive."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -28,7 +28,7 @@ _CUT_BELOW = 0.9
 
 
 class _Padder:
-    """Counts with the first of the models that tells a prompt's length."""
+    """Counts tokens with the first model that reports a prompt's length."""
 
     def __init__(self, models: list[Model], task: Task, example: Example) -> None:
         self._task = task
@@ -40,7 +40,7 @@ class _Padder:
         self.tokens_a_line = 0
 
     def fill(self, example: Example, tokens: int) -> tuple[Example, int] | None:
-        """The example with as much padding as leaves it at most so many tokens, and how many it then has."""
+        """The example padded up to the token limit, and its resulting number of tokens."""
         if not (least := self._count(example, 1)) or least > tokens:
             return None
         more = int((tokens - least) / self.tokens_a_line)
@@ -93,7 +93,7 @@ def _one_token(request: Request) -> Request:
 
 
 def _run(model: Model, task: Task, scoring: Scoring, examples: list[Example]) -> Run:
-    """Its outputs are stored. The run is not, since it would stand in the task's history."""
+    """The outputs are stored. The run is not, because it would appear in the task's history."""
     requests = [request for request in model.requests(task, examples) if not request.repeat]
     generations = model.generate(requests, purpose="context limit")
     model.close()
@@ -102,7 +102,7 @@ def _run(model: Model, task: Task, scoring: Scoring, examples: list[Example]) ->
 
 
 def _was_cut(answer: Generation, tokens: int) -> bool | None:
-    """None where the reply does not tell."""
+    """None if the reply does not report it."""
     if answer.finish_reason == "context_overflow":
         return False
     return answer.prompt_tokens < _CUT_BELOW * tokens if answer.prompt_tokens else None

@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 64  # Each is as wide as the vocabulary.
 
 
 def divergence(reference: Model, candidate: Model, task: Task, size: int) -> Divergence | None:
-    """Both models are loaded at once, and get the same token ids, so no template has a part in the figure."""
+    """Both models are loaded at once and get the same token ids, so chat templates do not affect the result."""
     first, second = reference.backend, candidate.backend
     if not (size and isinstance(first, ScoresText) and isinstance(second, ScoresText)):
         return None
@@ -43,7 +43,7 @@ def divergence(reference: Model, candidate: Model, task: Task, size: int) -> Div
 
 
 def _steps(first: ScoresText, second: ScoresText, request: Request, answer: str) -> list[tuple[float, bool]] | None:
-    """The divergence at each token of the answer, and whether both would choose alike. None for two vocabularies."""
+    """The divergence at each answer token, and whether the top tokens agree. None if the vocabularies differ."""
     prompt, continuation = first.render(request), first.tokenize(answer)
     text = f"{prompt.text}{answer}"
     if first.tokenize(text) != second.tokenize(text):
@@ -61,6 +61,6 @@ def _compared(first: ScoresText, second: ScoresText, tokens: list[int], start: i
     p, q = (backend.log_probabilities(tokens[: start + _ROWS_AT_ONCE], start) for backend in (first, second))
     width = min(p.shape[1], q.shape[1])  # A checkpoint may pad its vocabulary.
     p, q = p[:, :width], q[:, :width]
-    # A build whose logits have overflowed is as far from the reference as can be.
+    # A build whose logits overflowed gets the largest possible divergence.
     kl = np.nan_to_num((np.exp(p) * (p - q)).sum(axis=1, dtype=np.float64), nan=1e9, posinf=1e9).clip(0)
     return zip(kl.tolist(), (p.argmax(axis=1) == q.argmax(axis=1)).tolist(), strict=True)

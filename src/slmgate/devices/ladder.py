@@ -81,7 +81,7 @@ class Ladder:
         return self._build(self._full, name, variant, self._imatrix or (self._own_imatrix if variant.imatrix else None))
 
     def open(self, name: str, path: str) -> Model:
-        """A build takes over what the config says of its checkpoint's prompts and training data."""
+        """A build inherits its checkpoint's prompts and training data from the config."""
         source = self._spec
         _, spec, place = find_model(self._project.config, path)
         prompts = {key: value for key, value in source.options.items() if key in _PROMPT_OPTIONS}

@@ -1,4 +1,4 @@
-"""The device lane: the artifact that ships, against its full-precision build."""
+"""`device`: compares the artifact that ships with its full-precision build."""
 
 from collections.abc import Sequence
 from contextlib import closing

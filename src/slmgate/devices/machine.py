@@ -1,4 +1,4 @@
-"""What the system tells of this machine and of a runtime's processes. What it does not tell is None."""
+"""What the OS reports about this machine and a runtime's processes. Anything that it does not report is None."""
 
 import platform
 import re
@@ -22,7 +22,7 @@ def hardware() -> Hardware:
 
 
 def temperature_celsius() -> float | None:
-    """The hottest sensor's."""
+    """The temperature of the hottest sensor."""
     with suppress(AttributeError, OSError):
         return max((s.current for group in psutil.sensors_temperatures().values() for s in group), default=None)
     return None
@@ -35,7 +35,7 @@ def clock_mhz() -> float | None:
 
 
 def peak_memory_bytes(process_id: int) -> int | None:
-    """Of the process and its children. Linux keeps each one's peak; elsewhere this is their size at present."""
+    """Memory of the process and its children: their peaks on Linux, and their current size elsewhere."""
     total = 0
     for process in _family(process_id):
         with suppress(psutil.Error):

@@ -59,7 +59,7 @@ def measure_resources(model: Model, tasks: Sequence[Task], spec: DeviceSpec) -> 
         bits = _BITS.get(identity.settings.get("dtype", ""))
     figures: dict[str, Any] = {"bits_per_weight": bits, "local": False}
     if isinstance(backend, Times):
-        # One more than is timed, to warm the runtime up with.
+        # One extra request warms up the runtime and is not timed.
         requests = [model.requests(task, [example])[0] for task, example in sample(tasks, spec.timed_requests + 1)]
         with closing(model):
             figures |= _Meter(backend, model.name).figures(requests, spec)
@@ -87,7 +87,7 @@ class _Meter:
         self._process = self._backend.process_id()
         self._time(requests[0], cold=False)
         timed = (requests[1:] or requests)[: spec.timed_requests]
-        # Warm first: afterwards a runtime may have cached these whole prompts, and not only their shared start.
+        # Measure warm first: later the runtime may have cached the whole prompts, not only their shared prefix.
         warm, cold = self._pass(timed, cold=False), self._pass(timed, cold=True)
         sustained = self._sustain(requests, spec.sustained_seconds) if spec.sustained_seconds else None
         return {
@@ -144,7 +144,7 @@ class _Meter:
 
 
 def decode_speed(timings: Iterable[Timing]) -> float | None:
-    """The first token comes with the prompt, so it does not count."""
+    """The first token is produced during prefill, so it does not count."""
     spans = [
         (t.completion_tokens - 1, t.last_token_seconds - t.first_token_seconds) for t in timings if t.completion_tokens
     ]

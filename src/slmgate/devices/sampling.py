@@ -1,4 +1,4 @@
-"""The few examples that a slow measurement can afford."""
+"""Picks a few examples for slow measurements."""
 
 import random
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from slmgate.runs.tasks import Task
 
 
 def sample(tasks: Sequence[Task], size: int) -> list[tuple[Task, Example]]:
-    """The same draw every time. A smoke task counts only where there is no other."""
+    """The sample is deterministic. A smoke task is used only if there is no other task."""
     real = [task for task in tasks if not task.spec.smoke] or tasks
     pool = [(task, example) for task in real for example in task.examples]
     drawn = random.Random(0).sample(range(len(pool)), min(size, len(pool)))

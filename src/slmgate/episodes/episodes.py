@@ -62,7 +62,7 @@ class Episodes:
         return generations
 
     def replay(self, example: Example, generations: Sequence[Generation]) -> Iterator[list[PlayedTurn] | None]:
-        """What happened in each repeat of `dialogue`. None stands for a repeat whose generations end too early."""
+        """What happened in each repeat of `dialogue`. None marks a repeat whose generations end too early."""
         remaining = list(reversed(generations))
         while remaining:
             episode = play(example, self.spec, self.tools, _plain_request)

@@ -54,7 +54,7 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
 
 
 def class_name(number: Any, names: list[str]) -> Any:
-    """The number -1 stands for a label that was withheld."""
+    """The number -1 marks a label that was withheld."""
     if isinstance(number, list):
         return [class_name(item, names) for item in number]
     return None if number is None or number < 0 else names[number]

@@ -1,4 +1,4 @@
-"""A per-user cache of facts that are slow to find. Deleting it loses only time."""
+"""A per-user cache of values that are slow to compute. It is safe to delete."""
 
 import os
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def cache_folder() -> Path:
 
 
 def remembered(key: object, kind: type[T], find: Callable[[], T]) -> T:
-    """The result of `find`, which must follow from `key` alone."""
+    """The cached result of `find`, which must depend only on `key`."""
     path = cache_folder() / "facts" / digest(key)
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=kind)

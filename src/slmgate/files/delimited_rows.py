@@ -45,7 +45,7 @@ def read_cells(path: Path, reading: Reading) -> Iterator[Line]:
 
 
 def _separator(path: Path, sample: str) -> str:
-    """A first line of bare names says it. Under a title, or with no header, it is sniffed."""
+    """A first line of plain names shows the separator. With a title line or no header, it is sniffed."""
     top = sample.lstrip("\n").split("\n")[:_TITLE_LINES]
     if names := _PLAIN_HEADER.fullmatch(top[0]):
         return names[1]

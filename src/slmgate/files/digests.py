@@ -20,7 +20,7 @@ _COARSEST_CLOCK_SECONDS = 2
 
 
 def file_sha256(path: Path) -> str:
-    """Cached by the inode's change time, which every write moves and no program can set back."""
+    """Cached by the inode's ctime, which every write updates and no program can reset."""
 
     def read() -> str:
         with path.open("rb") as file:
@@ -28,7 +28,7 @@ def file_sha256(path: Path) -> str:
 
     try:
         stat = path.stat()
-        # A write within the same tick would leave the time as it is; Windows has no change time at all.
+        # A write within the same clock tick would not change ctime, and Windows has no ctime.
         settled = os.name == "posix" and time.time() - stat.st_ctime > _COARSEST_CLOCK_SECONDS
         if not settled or stat.st_size < _WORTH_CACHING_BYTES:
             return read()

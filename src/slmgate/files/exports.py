@@ -1,4 +1,4 @@
-"""An export's rows as those of a table, and back."""
+"""Converts an export's rows to table rows, and back."""
 
 import json
 import unicodedata
@@ -13,7 +13,7 @@ _READ_BACK = ("id", "input", "output", "tool_calls", "repeats")
 
 
 def flattened(row: dict[str, Any]) -> dict[str, Any]:
-    """A column to a metric. `verbatim` repeats, as JSON, whatever a reader needs that a cell could change."""
+    """One column per metric. `verbatim` repeats, as JSON, the values that a table cell could alter."""
     exact = {key: row[key] for key in _READ_BACK if not _fits_a_cell(row.get(key))}
     if any(column_name(metric) != metric for metric in row["scores"]):
         exact["scores"] = row["scores"]

@@ -1,4 +1,4 @@
-"""Turns a table's cells into rows: finds the header, and refuses what does not fit under it."""
+"""Turns a table's cells into rows. It finds the header, and rejects rows that do not fit it."""
 
 import re
 import unicodedata
@@ -35,12 +35,12 @@ def rows_under_header(path: Path, lines: Iterable[Line], columns: Sequence[str] 
 
 
 def _tidy(cell: str) -> str:
-    """Spaces around one line are padding. Around several, they may be the indentation of code."""
+    """Spaces around a single line are padding. Around several lines, they may be code indentation."""
     return unicodedata.normalize("NFC", cell if "\n" in cell and not cell.isspace() else cell.strip())
 
 
 def _header_index(top: list[Line]) -> int:
-    """The first row with a usual name, or as full as most rows. An unnamed first column is an index."""
+    """The first row that has a known column name or as many cells as most rows. An unnamed first column is an index."""
     fullness = [0 if _COMMENT.fullmatch(cells[0]) else 1 + sum(map(bool, cells[1:])) for _, cells in top]
     counted = sorted(filter(None, fullness)) or [0]
     named = [not _USUAL_NAMES.isdisjoint(map(column_name, cells)) for _, cells in top]

@@ -48,7 +48,7 @@ def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
 
 
 def is_document(head: bytes) -> bool:
-    """Whether a file that starts so is one JSON value, and not one to a line. Its suffix does not tell."""
+    """Whether a file with this start is one JSON value and not JSON Lines. The suffix is not reliable."""
     return bool(_OPENS_DOCUMENT.match(head[: 2**18].decode(json.detect_encoding(head), "ignore")))
 
 

@@ -1,4 +1,4 @@
-"""The one reader of users' rows, whatever the format."""
+"""Reads rows from a user's file in any supported format."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -35,7 +35,7 @@ class SourceRow(Struct, frozen=True, gc=False):
 
 
 class Reading(Struct, frozen=True, kw_only=True):
-    """What a user says about a file that does not say it itself. `columns` stands in for a missing header.
+    """Options for a file whose layout cannot be detected. `columns` replaces a missing header.
 
     Only a caller that keeps no rows may lift the bound on unpacked size.
     """
@@ -87,7 +87,7 @@ def check_file(path: Path) -> None:
 
 
 def column_name(written: str) -> str:
-    """One spelling for `Order ID`, `order-id` and `order_id`, fit to be a prompt's variable."""
+    """Normalizes `Order ID`, `order-id` and `order_id` to one name that is valid as a prompt variable."""
     return "_".join(written.lower().replace("-", " ").split())
 
 

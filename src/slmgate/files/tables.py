@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
 def write_table(path: str | Path, rows: Rows) -> None:
-    """The suffix chooses the format. The file appears whole or not at all."""
+    """The suffix chooses the format. The file is written atomically."""
     path = Path(path)
     write = _WRITERS.get(path.suffix.lower())
     if write is None:
@@ -36,7 +36,7 @@ def _write_jsonl(path: Path, rows: Rows) -> None:
 
 def _write_csv(path: Path, rows: Rows) -> None:
     columns = _columns(rows)
-    # Excel takes a file for UTF-8 only if it has the byte-order mark.
+    # Excel reads a file as UTF-8 only if it has a byte-order mark.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         lines = [tuple(columns), *zip(*columns.values(), strict=True)]
         csv.writer(file).writerows(map(_csv_cell, line) for line in lines)
@@ -60,7 +60,7 @@ def _write_parquet(path: Path, rows: Rows) -> None:
 
 
 def _arrow_column(pyarrow: Any, values: list[Any]) -> Any:
-    """Objects and mixed types go as JSON text: Parquet would give each object the keys of all."""
+    """Objects and mixed types are written as JSON text, because Parquet would give each object the keys of all."""
     try:
         column = pyarrow.array(values)
         if "struct" not in str(column.type):

@@ -1,4 +1,4 @@
-"""Opens a user's file, packed or not, and turns its bytes into text."""
+"""Opens a user's file, compressed or not, and decodes it as text."""
 
 import bz2
 import codecs
@@ -44,7 +44,7 @@ def opener_of(path: Path) -> Opener:
 
 
 class _Bounded(io.RawIOBase):
-    """Stops a small archive that unpacks without end.
+    """Stops a small archive that expands to a huge size.
 
     Parsing is far slower than unpacking, and keeps what it reads. So a file that turns out
     not to be small is measured to its end before any more of it is parsed.
@@ -82,7 +82,7 @@ def bounded_reader(stream: Any, path: Path, opener: Opener) -> io.BufferedReader
 
 @contextmanager
 def open_bytes(path: Path, bounded: bool = True) -> Iterator[io.BufferedReader]:
-    """The unpacked bytes. Only a reader that keeps nothing in memory may go without the bound."""
+    """The decompressed bytes. Only a streaming reader may turn off the size limit."""
     opener = opener_of(path)
     try:
         with opener(path, "rb") as stream:
@@ -135,7 +135,7 @@ def decoded_lines(path: Path, stream: io.BufferedReader, encoding: str, longest:
                 raise DataError(f"{path}, line {number + 1}: the line is longer than {longest:,} bytes.")
             if not line.isascii():
                 line.encode()
-                line = line.removeprefix("\ufeff")  # files that were joined have marks in the middle too
+                line = line.removeprefix("\ufeff")  # Concatenated files have byte-order marks in the middle too.
             number += 1
             yield line
     except UnicodeError:

@@ -59,7 +59,7 @@ def _check_archive(path: Path, archive: zipfile.ZipFile) -> None:
 
 
 def _choose(path: Path, sheets: dict[str, list[list[Any]]], asked: str | None) -> list[list[Any]]:
-    """The sheet asked for, or the only one with a table. A single column beside a table is taken for notes."""
+    """The requested sheet, or the only one with a table. Single-column sheets next to a table count as notes."""
     if asked:
         if asked not in sheets:
             raise DataError(f"{path} has no sheet {asked!r}. {suggest(asked, sheets)}")

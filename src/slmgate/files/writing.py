@@ -1,4 +1,4 @@
-"""Writing a file so that no reader, and no crash, ever finds half of it."""
+"""Atomic writes, so that a reader or a crash never sees half a file."""
 
 import uuid
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which takes the place of `path` if the block succeeds."""
+    """Yields a temporary path, which replaces `path` if the block succeeds."""
     if path.exists() and not path.is_file() and not path.is_dir():
         yield path  # a pipe or a device, such as /dev/stdout, must not be replaced
         return

@@ -73,7 +73,7 @@ def _answer(outcome: Outcome, score: float, other: Outcome) -> SideAnswer:
 
 
 def differences(pairs: Sequence[Pair]) -> list[Difference]:
-    """Each input in which the manifests differ. One that differs in the same way in every task is given once."""
+    """Each input in which the manifests differ. A difference that is the same in every task is listed once."""
     pinned = [
         pair for pair in pairs if pair.baseline.manifest and pair.candidate.manifest and pair.role in ("task", "smoke")
     ]

@@ -123,7 +123,7 @@ def side_of(runs: Sequence[Run]) -> Side:
 
 
 def _policy_in_force(policy: Policy, pairs: Sequence[Pair]) -> dict[str, Any]:
-    """The policy, with each task's departures from it under `tasks`."""
+    """The policy, with each task's overrides under `tasks`."""
     general = msgspec.to_builtins(policy)
     own = {
         pair.task: {key: value for key, value in msgspec.to_builtins(pair.policy).items() if value != general[key]}

@@ -36,7 +36,7 @@ def explain(pair: Pair, show_heldout: bool) -> Iterator[Explanation]:
     lost = (pair.outcomes[place] for place in np.flatnonzero(visible & (gains < 0)))
     for message in explain_losses([(steps_of(old), steps_of(new)) for old, new in lost]):
         yield Explanation(task=pair.task, kind="failure", message=message)
-    # An example that the baseline fails outright cannot be lost, so it says nothing about where losses gather.
+    # An example that the baseline already fails cannot get worse, so it does not show where losses concentrate.
     at_risk = np.flatnonzero(visible & (score.baseline != float(score.sign < 0)))
     examples, lost = [pair.outcomes[place][1].example for place in at_risk], (gains[at_risk] < 0).tolist()
     if crossed := crossed_tags([(*example.slices, *gold_tags(example)) for example in examples], lost):

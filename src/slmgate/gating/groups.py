@@ -1,4 +1,4 @@
-"""Finds the untagged group of examples in which losses gather."""
+"""Finds the untagged group of examples in which losses concentrate."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _MOST_SEARCHED = 3_000
 
 
 class Group(Struct, frozen=True, kw_only=True):
-    """`lost` of `total_lost` losses, and `size` of `total` examples, "have" the `description`.
+    """`lost` of the `total_lost` losses, and `size` of the `total` examples, match the `description`.
 
     With `within`, all four counts are of that slice alone.
     """
@@ -67,8 +67,8 @@ class _Tally(NamedTuple):
 def find_group(examples: Sequence[Example], lost: Sequence[bool]) -> Group | None:
     """The group with the most surprising share of the losses, if that survives a correction for all groups tried.
 
-    Where a slice accounts for the losses better than any group, the search goes on inside it: that German losses
-    hold the word "bitte" would tell nothing new.
+    If a slice explains the losses better than any group, the search continues inside that slice. It would not help
+    to report that German losses contain the word "bitte".
     """
     losses = [example for example, is_lost in zip(examples, lost, strict=True) if is_lost]
     others = [example for example, is_lost in zip(examples, lost, strict=True) if not is_lost]
@@ -76,7 +76,7 @@ def find_group(examples: Sequence[Example], lost: Sequence[bool]) -> Group | Non
 
 
 def _search(losses: list[Example], others: list[Example], within: str | None) -> Group | None:
-    # Sampling each kind apart keeps the test exact, and the search short on a large set.
+    # Sampling losses and other examples separately keeps the test exact, and the search fast on a large set.
     some_losses, some_others = (Random(0).sample(kind, min(len(kind), _MOST_SEARCHED)) for kind in (losses, others))
     marked, total = len(some_losses), len(some_losses) + len(some_others)
     tried = [
@@ -123,7 +123,7 @@ def _marked(marks: Marks, losses: list[Example], others: list[Example]) -> Itera
 
 
 def _beyond(measures: Measures, losses: list[Example], others: list[Example]) -> Iterator[_Tally]:
-    """Each side of each cut through each measure."""
+    """For each measure and each threshold, the groups below and above it."""
     measured = defaultdict(list)
     for place, example in enumerate(losses + others):
         for phrases, value in measures(example).items():

@@ -42,7 +42,7 @@ class Column(NamedTuple):
         return np.asarray(self.sign * (candidate - baseline)).round(DECIMALS)
 
     def at(self, places: Indices) -> "Column":
-        """Those of the examples at `places` to which the metric applies."""
+        """The examples at `places` to which the metric applies."""
         places = places[self.applies[places]]
         return Column(self.baseline[places], self.candidate[places], self.applies[places], self.sign)
 
@@ -157,7 +157,10 @@ class Pair:
 
     @cached_property
     def columns(self) -> dict[str, Column]:
-        """The metrics that can be compared. One that gates nothing is left out if it has no scale, or only one side."""
+        """The metrics that can be compared.
+
+        An ungated metric is left out if it has no scale, or only one side has it.
+        """
         columns = {}
         for metric in self._means:
             column = self._column(metric)
@@ -177,7 +180,7 @@ class Pair:
 
     def _scores(self, metric: str, side: int) -> Floats:
         scores = np.array([both[side].scores.get(metric, np.nan) for both in self.outcomes], float)
-        # Our own scorers always give 0 to 1, whatever range the policy states for files.
+        # Built-in scorers always give 0 to 1, whatever range the policy sets for files.
         ours = (self.baseline, self.candidate)[side].manifest
         lowest, highest = (0, 1) if ours else self.policy.ranges.get(metric, (0, 1))
         return np.asarray((scores - lowest) / (highest - lowest), float).round(DECIMALS)

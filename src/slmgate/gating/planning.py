@@ -63,7 +63,7 @@ def _families(layouts: Sequence[Layout]) -> Counter[Family]:
 
 
 def _level(layout: Layout, name: str, families: Counter[Family]) -> float:
-    """The p-value that a row needs when it is the only one to have dropped: the first step of Holm's correction."""
+    """The p-value that a row needs if it is the only one that dropped (the first step of Holm's correction)."""
     policy, family = layout.policy, family_of(layout.metric, name)
     small = len(layout.slices[name]) < policy.bounds(name)[1]
     alone = collapse_level(name) if small else SIGNIFICANT
@@ -109,7 +109,7 @@ def _blocks(layout: Layout, drop: float, families: Counter[Family], rng: np.rand
         for place in layout.slices[name].tolist():
             tags.setdefault(place, []).append(name)
     cells = Counter(map(tuple, tags.values()))
-    # The smallest of a cell's slices says most about it.
+    # A cell uses the smallest of its slices, which describes it best.
     narrowest = [min(cell, key=lambda name: len(layout.slices[name])) for cell in cells]
     sizes = np.array(
         [max(round(n / layout.effects[name]), 1) for n, name in zip(cells.values(), narrowest, strict=True)]

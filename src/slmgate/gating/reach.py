@@ -1,4 +1,4 @@
-"""Finds the parts of a policy that can fire nowhere. A misspelt critical slice would otherwise guard nothing."""
+"""Finds the parts of a policy that match nothing, such as a misspelt critical slice."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _METRIC_KEYS = ("metrics", "floors", "lower_is_better", "ranges")
 
 
 class Scope(NamedTuple):
-    """What one task offers a policy."""
+    """The names in one task that a policy can refer to."""
 
     slices: set[str]
     metrics: set[str]
@@ -42,7 +42,7 @@ def targets(policy: Policy) -> Iterator[Target]:
 
 
 def require(wanted: Iterable[Target], scopes: Iterable[Scope], place: Place) -> None:
-    """Takes no more of the scopes than it needs, since the later ones may have to be loaded."""
+    """Reads only as many scopes as needed, because later ones may have to be loaded."""
     unmet, seen = list(wanted), []
     remaining = iter(scopes)
     while unmet and (scope := next(remaining, None)):

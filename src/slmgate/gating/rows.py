@@ -20,7 +20,7 @@ SIGNIFICANT = 0.025  # One side of a 95% interval.
 
 
 class RowResult(NamedTuple):
-    """A row, with what the rules need beyond it.
+    """A row, with the extra values that the rules need.
 
     `drop`, `sign_p` and `p_drop` take every missing score in the candidate's favour; `worst` takes it against.
     `units` counts the independent examples or clusters, and `effect` is the design effect of the clusters.
@@ -54,7 +54,7 @@ class RowResult(NamedTuple):
 
     @property
     def fell(self) -> bool:
-        """Whether a drop is shown, whatever its size."""
+        """Whether there is a significant drop of any size."""
         return self.collapsed or self.row.verdict in ("regressed", "minor-regression")
 
 
@@ -81,7 +81,7 @@ def collapse_level(slice: str) -> float:
 
 
 def verdict(n: int, drop: float, lo: float, hi: float, max_drop: float, min_slice: int) -> Verdict:
-    """The interval is that of the gain: a loss is negative, also for a metric of which less is better."""
+    """The interval is for the gain: a loss is negative, also for a metric where lower is better."""
     if n < min_slice:
         return "underpowered"
     if lo > 0:

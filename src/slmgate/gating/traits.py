@@ -1,6 +1,6 @@
-"""What can be said of an example without a tag, in phrases that follow "N losses have".
+"""Properties of an untagged example, as phrases that complete "N losses have".
 
-A mark is had or not. A measure is a number, under its two phrases for "at most {}" and "more than {}".
+A mark is present or absent. A measure is a number, keyed by its two phrases for "at most {}" and "more than {}".
 """
 
 import re

@@ -55,7 +55,7 @@ def read_inspect(path: Path, keys: Keys) -> Log:
 
 
 def _read_archive(path: Path, archive: zipfile.ZipFile, keys: Keys) -> Log:
-    # A member that was written twice is there twice, and the later one counts.
+    # A member that was written twice appears twice, and the later one is used.
     members = {member.filename: member for member in archive.infolist()}
     if any(member.file_size > MAX_UNPACKED_BYTES for member in members.values()):
         raise ValueError(f"a member unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
@@ -111,7 +111,7 @@ def _scores(by_scorer: Json) -> Iterator[tuple[str, float]]:
             try:
                 number = as_score(_LETTERS.get(part, part) if isinstance(part, str) else part, name)
             except ValueError:
-                continue  # A label or a list is no metric.
+                continue  # A label or a list is not a metric.
             if number is not None:
                 yield name, number
 

@@ -84,7 +84,7 @@ def _outcome(values: dict[str, Any], keys: Keys) -> Outcome:
         extra={"doc_hash": values.get("doc_hash"), **keyed_cluster(values, keys)},
     )
     names = values.get("metrics") or [name for name in values if name not in _NOT_METRICS]
-    # Metrics of a whole corpus, such as BLEU, log their inputs in place of a number.
+    # Corpus metrics such as BLEU log their inputs instead of a number.
     numbers = {name: as_score(values[name], name) for name in names if isinstance(values.get(name), int | float)}
     scores = {name: score for name, score in numbers.items() if score is not None}
     return Outcome(example, [Generation(_output(values))], scores, error=None if scores else NO_SCORE)

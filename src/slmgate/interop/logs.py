@@ -1,4 +1,4 @@
-"""What the readers of other tools' results share."""
+"""Code shared by the readers of other tools' results."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
 
 
 class Keys(Struct, frozen=True, kw_only=True):
-    """Where a foreign file keeps the parts of a row. A dot descends into an object."""
+    """The keys under which another tool's file stores ids, scores and slices. `a.b` is a nested key."""
 
     id: str | None = None
     score: str | None = None
@@ -35,7 +35,7 @@ class Keys(Struct, frozen=True, kw_only=True):
 
 
 class Log(Struct, frozen=True):
-    """The runs in a file, with their metrics under the file's own names, and what its reader has to tell."""
+    """The runs in a file, with their metrics under the file's own names, and the reader's notes."""
 
     runs: list[Run]
     reasons: list[Reason] = []

@@ -18,7 +18,7 @@ def read_promptfoo(path: Path, rows: Iterable[SourceRow], keys: Keys) -> Log:
     for row in output_rows(path, rows):
         values = row.values
         scores = {**(values.get("namedScores") or {}), "assertions": values.get("score"), SCORE: values.get("success")}
-        # The variables stand for the input, since the prompt may be what changed.
+        # The variables identify the input, since the prompt may be what changed.
         own = {"id": values["testIdx"], "input": spelled(values.get("input") or ""), "scores": scores}
         columns[f"prompt-{values.get('promptIdx', 0)}"].append(SourceRow(row.line, values | own))
     logs = [

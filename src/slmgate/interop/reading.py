@@ -1,4 +1,4 @@
-"""Tells one tool's results from another's."""
+"""Detects which tool wrote a results file."""
 
 from itertools import chain
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reads a file of scores that anything wrote: rows of `{id, score, slices}`, or an export."""
+"""Reads a generic file of scores: rows of `{id, score, slices}`, or an export."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -44,7 +44,7 @@ def read_score_rows(path: Path, rows: Iterable[SourceRow], keys: Keys) -> Log:
 
 
 def _bare(values: dict[str, Any]) -> Outcome:
-    """The commonest row, read in half the time."""
+    """A fast path for the most common kind of row. It takes half the time."""
     example, score = Example(_id(values, _USUAL), slices=_slices(values, _USUAL)), as_score(values[SCORE], SCORE)
     return Outcome(example, error=NO_SCORE) if score is None else Outcome(example, scores={SCORE: score})
 
@@ -59,7 +59,7 @@ def _outcome(values: dict[str, Any], keys: Keys) -> Outcome:
         extra=keyed_cluster(values, keys),
     )
     finish, output, error = values.get("finish_reason"), values.get("output"), values.get("error")
-    # Some tools score a failed request as 0, but it is no wrong answer.
+    # Some tools score a failed request as 0, but a failed request is not a wrong answer.
     if finish == "error" or (error and isinstance(error, str) and "error" not in (keys.score, *keys.metrics)):
         return Outcome(example, error=str(error or "its request failed"))
     generations = [] if output is None else [Generation(spelled(output), finish if finish in _FINISHES else "stop")]

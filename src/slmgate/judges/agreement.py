@@ -19,7 +19,7 @@ _PRIOR_LABELS = 2.0
 
 
 class Judged(NamedTuple):
-    """A label with its verdicts. `swapped` is mapped back to the first order. `lengths` are the answers'."""
+    """A label with its verdicts. `swapped` is mapped back to the first order. `lengths` are the answers' lengths."""
 
     human: str
     verdict: str
@@ -74,7 +74,7 @@ def accord(pairs: Iterable[tuple[str, str]]) -> Accord:
 
 
 def refusal(calibration: Calibration, settings: JudgeSettings) -> str | None:
-    """Why the judge may not gate, by the verdicts as a gate would use them."""
+    """Why the judge may not gate, based on the verdicts as a gate would use them."""
     used = calibration.combined or calibration
     if used.n < settings.min_labels:
         return f"its calibration has {used.n} labels, and `min_labels` is {settings.min_labels}"
@@ -91,12 +91,12 @@ def refusal(calibration: Calibration, settings: JudgeSettings) -> str | None:
 def corrected_pass_rate(
     passes: float, n: int, confusion: dict[str, dict[str, int]]
 ) -> tuple[float, float, float] | tuple[None, None, None]:
-    """Rogan and Gladen's estimate, with an interval that counts the doubt in the calibration too."""
+    """The Rogan-Gladen estimate, with an interval that includes the uncertainty of the calibration."""
     good, bad = ([confusion.get(human, {}).get(verdict, 0) for verdict in (PASS, FAIL)] for human in (PASS, FAIL))
     if not sum(good) or not sum(bad) or good[0] / sum(good) <= bad[0] / sum(bad):
         return None, None, None
     random = np.random.default_rng(0)
-    # The first of each is the rate as measured; the rest are draws around it.
+    # The first value of each is the measured rate; the rest are random draws around it.
     raw, hits, false_passes = (
         np.append(yes / (yes + no), random.beta(yes + 0.5, no + 0.5, _DRAWS))
         for yes, no in ((passes, n - passes), good, bad)

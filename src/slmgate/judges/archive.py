@@ -20,7 +20,7 @@ FORMAT = 1
 
 
 def pin(judge: Judge, identity: Identity) -> dict[str, Any]:
-    """The exact judge. `attempt` is left out: it is new at each run, and no calibration would ever be found."""
+    """The exact judge. `attempt` is left out because it changes on every run, so no calibration would ever match."""
     pinned = {**judge.instrument(), "model": hashed(replace(identity, attempt=None))}
     return msgspec.json.decode(msgspec.json.encode(pinned), type=dict[str, Any])
 

@@ -112,7 +112,7 @@ def _judges(project: Project) -> Iterator[tuple[str, Judge]]:
 
 
 def _configured(project: Project, name: str) -> Judge | None:
-    """The judge with this name, or of the task or with the model of this name."""
+    """The judge that has this name, or whose task or model has it."""
     judges = list(_judges(project))
     found = [pair for pair in judges if pair[1].settings.name == name]
     found = found or [(task, judge) for task, judge in judges if name in (task, judge.settings.model)]
@@ -162,7 +162,7 @@ def _answers(model: Model, task: Task) -> list[str]:
 
 
 def _rows(example: Example, keys: list[str], texts: list[str], pairwise: bool) -> Iterator[dict[str, Any]]:
-    """An id is the hash of what its row shows, so neither it nor the order of ids tells the model."""
+    """An id is the hash of the row's content, so neither the id nor the order reveals the model."""
     asked = {"input": input_text(example), "expected": "" if example.expected is None else as_text(example.expected)}
     asked |= {key: as_text(example.extra.get(key, "")) for key in keys}
     distinct = sorted(set(filter(None, texts)), key=lambda text: draw(example.id, text))

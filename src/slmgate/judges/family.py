@@ -1,4 +1,4 @@
-"""Whether a judge is kin to the model that it judges."""
+"""Whether a judge is from the same model family as the model that it judges."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _OTHER_NAMES = re.compile(r"mixtral|ministral|codestral|magistral")
 
 
 def kinship(judge: Identity, judge_names: Iterable[str], other: Identity, other_names: Iterable[str]) -> str | None:
-    """What shows the two to be of one family. A fine-tune keeps its base's tokenizer and template, if not its name."""
+    """The evidence that the two share a family. A fine-tune keeps its base's tokenizer and template even if renamed."""
     shared = {"weights_sha256": "weights", "tokenizer_sha256": "tokenizer", "chat_template": "chat template"}
     for field, part in shared.items():
         if getattr(judge, field) and getattr(judge, field) == getattr(other, field):

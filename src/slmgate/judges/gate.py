@@ -1,4 +1,4 @@
-"""What a gate needs of a task's judges: pairwise scores, calibrations, and the warnings that go with them."""
+"""What a gate needs from a task's judges: pairwise scores, calibrations and warnings."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ def judge_pair(project: Project, task: Task, baseline: Run, candidate: Run) -> J
     pair = JudgedPair(baseline, candidate)
     scoring = project.scoring(task)
     for judge in (scorer for scorer in scoring.asking if isinstance(scorer, Judge)):
-        from slmgate.judges.agreement import refusal  # Only a task with a judge pays for NumPy.
+        from slmgate.judges.agreement import refusal  # Import NumPy only for tasks with a judge.
 
         metrics, model = scoring.metrics_of(judge), project.model(judge.settings.model)
         if judge.pairwise:

@@ -66,7 +66,10 @@ class Labels:
         return len(self.rows[0].answers) == 2
 
     def recorded(self) -> tuple[list[Judged], Mode | None]:
-        """With the file's own verdicts. Labels of neither mode, such as grades, are compared as they are."""
+        """The labels with the file's own verdicts.
+
+        Labels that fit neither mode, such as grades, are compared as they are.
+        """
         columns = ["human", "judge"] + ["judge_swapped"] * any(row.label("judge_swapped") for row in self.rows)
         humans, verdicts = ({row.label(column) for row in self.rows} - {""} for column in columns[:2])
         if not verdicts:

@@ -55,7 +55,7 @@ def _promoted(project: Project, lock: Lock, tasks: Sequence[Task]) -> tuple[Mode
 
 
 def _find_promoted(project: Project, lock: Lock) -> tuple[Model, Level, str | None]:
-    """Whatever is still the promoted model, and where it came from if not from its name."""
+    """The source that still matches the promoted model, and where it was found if not by name."""
     path = project.config.root / LOCK_NAME
     verified = lock.pinned == "verified"
     if verified and (named := _by_name(project, lock)):

@@ -20,7 +20,7 @@ def decisions(*, model: str | None = None, last: int | None = None, config: str 
     """Lists every stored decision, oldest first.
 
     Args:
-        model: Only the decisions on candidates with this name. `*` stands for any text.
+        model: Only the decisions on candidates with this name. `*` matches any text.
         last: Only the newest so many.
         config: The config file, if it is not slmgate.yaml in this folder or above.
 

@@ -72,13 +72,13 @@ def bisect(
 
 
 def _bounds(probes: dict[int, Probe], count: int) -> tuple[int, int]:
-    """The last place that is known to be good, and the first that is known to be bad, or else `count`."""
+    """The last index known to be good, and the first known to be bad (or `count` if none is)."""
     good = max((place for place, probe in probes.items() if probe.verdict == "good"), default=0)
     return good, min((place for place, probe in probes.items() if probe.verdict == "bad"), default=count)
 
 
 def _next(probes: dict[int, Probe], count: int) -> int | None:
-    """The last checkpoint until one is bad, then the middle one. One that cannot be judged is passed over."""
+    """Picks the last checkpoint until one is bad, then the middle one. Checkpoints with no verdict are skipped."""
     good, bad = _bounds(probes, count)
     aim = count if bad == count else (good + bad) / 2
     untried = (place for place in range(good + 1, bad) if place not in probes)
@@ -103,7 +103,7 @@ def _by_gate(result: GateResult) -> Judgement:
 
 
 def _was_always_so(reason: Reason, result: GateResult) -> bool:
-    """A floor that the good checkpoint misses too would make every other one bad."""
+    """A floor that the good checkpoint also misses would make every checkpoint look bad."""
     if reason.rule != "floor":
         return False
     pair = next(pair for pair in result.pairs if pair.task == reason.task)

@@ -46,7 +46,7 @@ def history(
         metric: The metric.
         slice: The slice.
         example: The id of one example to follow, in place of a slice.
-        model: Only the runs of models with this name. `*` stands for any text.
+        model: Only the runs of models with this name. `*` matches any text.
         task: Only the runs of this task.
         since: Only the runs from this date or time on, in ISO 8601.
         rescore: Whether to score the outputs again, with the config's task as it is today.
@@ -79,7 +79,7 @@ def history(
 
 
 class _Subject:
-    """What is followed. It keeps the names that it meets, to help with a misspelt one."""
+    """The metric and slice to follow. It collects the names that it sees, to suggest one after a typo."""
 
     def __init__(self, metric: str, slice: str, example: str | None, show_heldout: bool) -> None:
         self.metric, self.slice, self.example, self.show_heldout = metric, slice, example, show_heldout
@@ -120,7 +120,7 @@ def _no_runs(stored: list[Run], model: str | None, task: str | None) -> UsageErr
 
 @dataclass
 class _TaskRuns:
-    """One task's runs, loaded one at a time, and scored anew if that was asked for."""
+    """One task's runs, loaded one at a time, and rescored if requested."""
 
     project: Project
     headers: list[Run]

@@ -24,7 +24,7 @@ def list_runs(
     last: int | None = None,
     config: str | Path | None = None,
 ) -> RunList:
-    """Lists the stored runs, oldest first. In a name, `*` stands for any text.
+    """Lists the stored runs, oldest first. In a name, `*` matches any text.
 
     Args:
         model: Only the runs of models with this name.
@@ -66,7 +66,7 @@ def sql(query: str, *, show_heldout: bool = False, config: str | Path | None = N
 def matching_runs(
     store: Store, *, model: str | None, task: str | None, dataset: str | None = None, since: str | None
 ) -> list[Run]:
-    """Headers only. A dataset's name stands for all its versions."""
+    """Headers only. A dataset's name matches all its versions."""
     start = _moment(since) if since else None
     return [
         run

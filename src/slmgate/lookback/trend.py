@@ -33,9 +33,9 @@ class _Look(NamedTuple):
 
 
 class Trend:
-    """Takes runs oldest first, and keeps two: the last, to see a sudden fall, and the best, to see a slow one.
+    """Takes runs oldest first. It keeps the last run, to detect a sudden drop, and the best, to detect a slow one.
 
-    One example alone is not `tested`: any loss counts as a fall.
+    A single example is not `tested`: any loss counts as a drop.
     """
 
     def __init__(self, metric: str, slice: str, policy: Policy, cluster: str | None, tested: bool) -> None:
@@ -62,7 +62,7 @@ class Trend:
         """Takes the next run, whose outcomes are `reduced`."""
         point = self._point(run, output)
         if point.scorers_changed:
-            self._last = self._best = None  # Scores from different scorers say nothing of the model.
+            self._last = self._best = None  # Scores from different scorers are not comparable.
         if (value := point.value) is not None:
             if self._last and (change := self._compare(point, self._last.run, run, adjacent=True)) and self.tested:
                 point = replace(point, change=change)
@@ -75,9 +75,9 @@ class Trend:
         self.points.append(point)
 
     def first_fall(self) -> Fall | None:
-        """Half of the chance of a false fall goes to the pairs of neighbours, and half to all other pairs.
+        """Half of the false-alarm rate is spent on neighbouring runs, and half on all other pairs.
 
-        The best run is picked for how it looks, so every earlier run counts as a comparison, made or not.
+        The best run is selected by its score, so the correction counts every earlier run as a comparison.
         """
         steps = sum(point.value is not None for point in self.points) - 1
         for point, against, row, adjacent in self._looks:
@@ -115,7 +115,7 @@ class Trend:
         return (measured.candidate, measured.n) if measured else (None, 0)
 
     def _compare(self, point: Point, old: Run, new: Run, adjacent: bool) -> Row | None:
-        """Over the examples that both runs scored, and that kept their question and label."""
+        """Uses the examples that both runs scored, and whose question and label did not change."""
         earlier = {outcome.example.id: outcome for outcome in old.outcomes if self._bears(outcome)}
         shared = [
             (before, after)

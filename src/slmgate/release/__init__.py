@@ -1,1 +1,1 @@
-"""What a person asks for: one module to a verb."""
+"""The main commands as functions, one module per command."""

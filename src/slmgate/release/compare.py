@@ -79,7 +79,7 @@ def compare(
 
 
 class Comparison:
-    """Two sides as pairs of runs, each with what the config says of its task, if it knows the task."""
+    """Two sides as pairs of runs, each with its task's settings if the config has that task."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class Comparison:
         return TaskSpec(data=run.task, smoke=bool(ready and ready.get("smoke")))
 
     def _judged(self, old: Run, new: Run) -> JudgedPair:
-        """Only the config can tell whether a stored run's judge is calibrated."""
+        """Only the config shows whether a stored run's judge is calibrated."""
         metrics = _metrics(old, new, lambda scorer: [SCORE] if scorer["type"] == "judge" else [])
         if metrics and new.task in self.project.config.tasks:
             task = whole_task(self.project, new.task)
@@ -166,7 +166,7 @@ class Comparison:
         self.reasons += self._unguarded(scopes)
 
     def _unguarded(self, scopes: list[Scope]) -> Iterator[Reason]:
-        """A file may lack the tags or metrics that the config would guard its task by."""
+        """A file may lack the slices or metrics that the config gates its task on."""
         pair = self.pairs[0]
         if pair.baseline.manifest or pair.candidate.manifest:
             return

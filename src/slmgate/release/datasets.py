@@ -1,4 +1,4 @@
-"""Publishes datasets and looks into them."""
+"""Publishes and inspects datasets."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from slmgate.settings import suggest
 
 PathLike = str | Path
 
-# Below the first a gate gives no verdict by default; below the second it sees only large drops.
+# By default a gate gives no verdict below the first size. Below the second, it detects only large drops.
 SIZE_MARKS = (50, 300)
 
 
@@ -33,7 +33,7 @@ def open_registry(config: PathLike | None) -> Registry:
 
 
 def typed_dataset(reference: PathLike, root: Path) -> Dataset:
-    """A file on the command line is found from the current folder, and not from the config's."""
+    """A path on the command line is relative to the current folder, not to the config's."""
     return load_dataset(str(Path(reference).absolute() if is_data_file(Path(reference)) else reference), root)
 
 

@@ -121,12 +121,12 @@ def data_incident(
 
 
 def _losses(path: Path, values: dict[str, Any], draft: Draft, task: str | None) -> list[Change]:
-    """Those of the task that is named, or else of the tasks that ran on this dataset, or else of the only task."""
+    """The losses of the named task, or else of the tasks that ran on this dataset, or else of the only task."""
     try:
         decision = msgspec.convert(values, Decision)
     except msgspec.ValidationError as error:
         raise DataError(f"{path} is not a decision as `slmgate gate --json` prints it: {error}.") from None
-    # A variant is made anew for each run, and is no example of the dataset.
+    # A variant is generated for each run, and is not an example of the dataset.
     losses = [c for c in decision.changed if c.worse and source_id(Example(c.id, slices=tuple(c.slices))) is None]
     tasks = {row.task for row in decision.rows} | {change.task for change in losses}
     if task and task not in tasks:
@@ -144,7 +144,7 @@ def _losses(path: Path, values: dict[str, Any], draft: Draft, task: str | None) 
 
 
 def _from_change(path: Path, change: Change, examples: dict[str, Example]) -> Example:
-    """The dataset's own example where it has it, since a label may have been corrected after the gate."""
+    """Prefers the dataset's own example, because its label may have been corrected after the gate."""
     known = examples.get(change.id)
     if known and (not change.input or change.input == known.input):
         return known

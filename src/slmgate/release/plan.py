@@ -98,7 +98,7 @@ def _of_tasks(project: Project, critical: Sequence[str]) -> list[Pair]:
 
 
 def _unchanged(task: str, examples: list[Example], metrics: Iterable[str]) -> Run:
-    """A stand-in that has the shape of a run, for planning before there is one."""
+    """A placeholder run, for planning before any real run exists."""
     scores = dict.fromkeys(metrics, 1.0)
     return Run(id="", model="", task=task, outcomes=[Outcome(example, scores=scores) for example in examples])
 

@@ -47,7 +47,7 @@ def check_policy(project: Project, critical: Sequence[str]) -> None:
 
 
 def check_task_policy(project: Project, name: str, scopes: list[Scope]) -> None:
-    """A task's own `gate` must apply to the examples at hand or, failing that, to its whole dataset."""
+    """A task's own `gate` must match the selected examples or, failing that, its whole dataset."""
     place = project.config.place / "tasks" / name / "gate"
     own = convert(project.config.tasks[name].gate, Policy, place)
     if own.baseline:
@@ -56,7 +56,7 @@ def check_task_policy(project: Project, name: str, scopes: list[Scope]) -> None:
 
 
 def check_general_policy(project: Project, critical: Sequence[str], scopes: list[Scope]) -> None:
-    """A flag must apply to the work at hand; the config's `gate`, to that or to any task in the config."""
+    """A flag must match the selected tasks. The config's `gate` must match those or any other task in the config."""
     config = project.config
     require((Target("critical", pattern) for pattern in _listed(critical)), scopes, Place())
     others = _whole_scopes(project, [name for name, spec in config.tasks.items() if not spec.smoke])
@@ -84,7 +84,7 @@ def _check_cluster(task: Task) -> None:
 
 
 def unsampled_slices(task: Task, policy: Policy) -> Iterator[Reason]:
-    """A critical slice that the split or limit leaves empty has no row, so nothing else would tell of it."""
+    """A critical slice that the split or limit leaves empty has no row, so nothing else would report it."""
     if task.spec.smoke:
         return
     held, run = ({name for e in examples for name in e.slices} for examples in (task.dataset.examples, task.examples))
@@ -112,11 +112,11 @@ def training_overlap(training: Sequence[Path], tasks: Sequence[Task]) -> Iterato
     from slmgate.data.overlap import find_overlap
 
     datasets = {task.dataset.sha256: task.dataset for task in tasks}
-    # Two files may share a name, so the matches are told apart by content.
+    # Two files may share a name, so matches are identified by content.
     named = [replace(dataset, name=sha256, version=None) for sha256, dataset in datasets.items()]
     matches = {(match.dataset, match.id): match for match in find_overlap(training, named)}
     for task in tasks:
-        # Training on an incident is how it gets fixed.
+        # Incidents are allowed in training data, because training on one is how it gets fixed.
         evaluated = [example.id for example in task.examples if INCIDENT not in example.slices]
         found = [matches[key] for id in evaluated if (key := (task.dataset.sha256, id)) in matches]
         if found:

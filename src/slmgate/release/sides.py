@@ -33,7 +33,10 @@ def read_side(project: Project, reference: str | Path, keys: Keys) -> Log:
 
 
 def match_tasks(baseline: Log, candidate: Log, only: str | None) -> tuple[list[tuple[Run, Run]], list[Reason]]:
-    """Lone runs pair up whatever their tasks are called; more of them, by task. `only` picks or names one task."""
+    """Two single runs are paired whatever their task names; several are paired by task.
+
+    `only` picks or names one task.
+    """
     if only:
         baseline, candidate = _only(baseline, only), _only(candidate, only)
     if len(baseline.runs) == len(candidate.runs) == 1:
@@ -93,7 +96,7 @@ def check_comparable(old: Run, new: Run) -> None:
 
 
 def _disagreements(first: Example, second: Example) -> Iterator[str]:
-    """Only what both sides tell can disagree."""
+    """Only values that both sides have can conflict."""
     parts = {
         "input": (first.input, second.input),
         "expected answer": (first.expected, second.expected),
@@ -111,7 +114,7 @@ def _unspaced(value: object) -> object:
 
 
 def main_metric(old: Run, new: Run, asked: str | None) -> str:
-    """The metric that stands as `score`: the one asked for, else `score`, else the baseline's first from 0 to 1."""
+    """The metric to use as `score`: the requested one, else `score`, else the baseline's first with a 0 to 1 range."""
     olds, news = (dict.fromkeys(name for o in run.outcomes for name in o.scores) for run in (old, new))
     for run, names in ((old, olds), (new, news)):
         if not names and not run.manifest and all(o.error == NO_SCORE for o in run.outcomes):
@@ -125,7 +128,7 @@ def main_metric(old: Run, new: Run, asked: str | None) -> str:
 
 
 def with_score(run: Run, metric: str) -> Run:
-    """The run with `metric` as its `score`. A stored run keeps its own against a file that calls it otherwise."""
+    """The run with `metric` as its `score`. A stored run keeps its own score if only the file uses that name."""
     if metric == SCORE or (run.manifest and not any(metric in outcome.scores for outcome in run.outcomes)):
         return run
     renamed = (

@@ -39,7 +39,7 @@ def by_cause(reasons: Sequence[Reason], rows: Sequence[Row]) -> list[Reason]:
 
 
 def notable(reasons: Sequence[Reason], limit: int) -> list[Reason]:
-    """At most `limit`, and few enough of each rule that one which fires on many rows does not hide the others."""
+    """At most `limit` reasons, with a cap per rule so that one rule with many rows does not hide the others."""
     seen: Counter[str] = Counter()
     kept = []
     for reason in reasons:

@@ -11,12 +11,12 @@ from slmgate.report import selection, wording
 from slmgate.report.differences import mark_differences
 from slmgate.results.decision import Change, Decision
 
-# Base64 adds a third to the packed size, and the unpacked size sets the time to open.
+# Base64 adds a third to the compressed size, and the uncompressed size decides how fast the page opens.
 _MOST_PACKED_BYTES = 6 * 10**6
 _MOST_UNPACKED_BYTES = 24 * 10**6
 _MOST_CARDS = 50_000
 _TEXT_LENGTHS = (16_000, 2_000, 800, 400, 200)
-# However many there are, the examples that a reviewer meets first stay whole.
+# The first examples that a reviewer sees are never shortened, however many there are.
 _WHOLE_CARDS = 100
 
 
@@ -29,7 +29,7 @@ class Reply(Struct):
 
 
 class Card(Struct):
-    """`losses` tells, for each metric that moved, whether it got worse."""
+    """`losses` says, for each metric that changed, whether it got worse."""
 
     task: str
     id: str
@@ -51,7 +51,7 @@ class Deck(NamedTuple):
 
 
 def pack_examples(decision: Decision) -> Deck:
-    """Cuts long texts until the examples fit, and only then leaves out those of least concern."""
+    """Shortens long texts until the examples fit. Only then does it drop the least important examples."""
     changes = selection.notable_changes(decision)[:_MOST_CARDS]
     inverted = selection.inverted_metrics(decision)
     sizes = [[len(text) for text in _texts(change)] for change in changes]

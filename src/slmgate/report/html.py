@@ -76,7 +76,7 @@ def sweep_values(sweep: Sweep) -> dict[str, Any]:
 
 
 def _task_view(rows: list[Row], shown: set[Row]) -> TaskView:
-    """`rows` come in order of concern."""
+    """`rows` are sorted with the most serious first."""
     rows = sorted(rows, key=lambda row: not selection.leads(row))
     details = [row for row in rows if row.metric != SCORE and row.slice == OVERALL]
     slices = [row for row in rows if row in shown and (row.metric == SCORE or row.slice != OVERALL)]

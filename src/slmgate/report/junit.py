@@ -11,7 +11,7 @@ _WHOLE_GATE = "gate"
 
 
 def render_junit(decision: Decision, fail_on_warn: bool = False) -> str:
-    """What blocks is a failure, and what is inconclusive an error."""
+    """A block is reported as a failure, and an inconclusive result as an error."""
     tags = {"block": "failure", "inconclusive": "error"} | ({"warn": "failure"} if fail_on_warn else {})
     reasons = defaultdict(list)
     for reason in decision.reasons:
@@ -57,7 +57,7 @@ def _row_case(row: Row, reasons: list[Reason], tags: dict[str, str]) -> Element:
 
 
 def _case(suite: str, name: str, lines: list[str], reasons: list[Reason], tags: dict[str, str]) -> Element:
-    """`reasons` come gravest first."""
+    """`reasons` are sorted with the most serious first."""
     case = Element("testcase", classname=suite, name=name)
     text = "\n".join([*(f"{reason.level} ({reason.rule}): {reason.message}" for reason in reasons), *lines])
     if reasons and reasons[0].level in tags:

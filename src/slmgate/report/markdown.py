@@ -34,7 +34,7 @@ def _escaped(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """A word joiner keeps GitHub from finding people, issues and emoji in the text."""
+    """A word joiner stops GitHub from turning the text into mentions, issue links and emoji."""
     return _escaped(_MENTION.sub("\\g<0>\u2060", wording.shorten(text, 2 * _LINE)))
 
 
@@ -44,7 +44,7 @@ def _code(value: object) -> str:
 
 
 def _table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """A header that ends in a colon is set to the right."""
+    """A column whose header ends in a colon is right-aligned."""
     names = list(headers)
     lines = [[name.rstrip(":") for name in names], ["--:" if name.endswith(":") else "---" for name in names], *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if lines[2:] else ""

@@ -1,4 +1,4 @@
-"""The device lane's and the judges' figures as labelled rates, for the reports that plot or tabulate them."""
+"""Device and judge figures as labelled rates, for the reports that plot or tabulate them."""
 
 from typing import NamedTuple
 
@@ -61,7 +61,7 @@ def calibration_title(calibration: Calibration) -> str:
 
 
 def calibration_standing(calibration: Calibration) -> str:
-    """The kappa that the gate goes by, and whether the judge may gate."""
+    """The kappa that the gate uses, and whether the judge may gate."""
     accord = calibration.combined or calibration
     kappa = "undefined" if accord.kappa is None else f"{accord.kappa:.2f}"
     if accord.kappa_lo is not None and accord.kappa_hi is not None:

@@ -20,7 +20,7 @@ def key(item: Row | Reason) -> RowKey:
 
 
 def row_levels(decision: Decision) -> dict[RowKey, Level]:
-    """The gravest reason that names each row."""
+    """The most serious reason for each row."""
     return {key(reason): reason.level for reason in reversed(decision.reasons)}
 
 
@@ -33,7 +33,7 @@ def loss(row: Row) -> float:
 
 
 def standing(row: Row) -> str:
-    """The verdict, with two cases told apart from it.
+    """The verdict, or one of two more specific cases.
 
     A wide interval around no drop is thin evidence, and a small slice whose drop is significant is no noise.
     """
@@ -47,7 +47,7 @@ def has_regressed(row: Row) -> bool:
 
 
 def has_fallen(row: Row) -> bool:
-    """Whether a drop is shown, whatever its size."""
+    """Whether there is a significant drop of any size."""
     return has_regressed(row) or row.verdict == "minor-regression"
 
 
@@ -76,7 +76,7 @@ def with_pooled(rows: Iterable[Row], decision: Decision) -> dict[str, list[Row]]
 
 
 def main_rows(decision: Decision) -> list[Row]:
-    """All rows but those of a detail metric in a slice, unless the gate rests on them."""
+    """All rows except per-slice rows of detail metrics that the gate does not use."""
     named = row_levels(decision)
     return [r for r in decision.rows if r.metric == SCORE or r.slice == OVERALL or r.critical or key(r) in named]
 
@@ -100,7 +100,7 @@ def by_concern(rows: Iterable[Row], decision: Decision) -> list[Row]:
 
 
 def notable_rows(decision: Decision, limit: int) -> list[Row]:
-    """The `limit` main rows of most concern, in the decision's order."""
+    """The `limit` most serious main rows, in the decision's order."""
     rows = main_rows(decision)
     kept = set(by_concern(rows, decision)[:limit])
     return [row for row in rows if row in kept]
@@ -138,7 +138,7 @@ def direction(change: Change, inverted: set[tuple[str, str]]) -> Literal["worse"
 
 
 def notable_explanations(decision: Decision) -> list[Explanation]:
-    """Those about one field come last, since its row says the same."""
+    """Those about a single field come last, because the field's row already shows the same."""
     return sorted(decision.explanations, key=lambda explanation: explanation.kind == "field")
 
 
@@ -159,7 +159,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def around(cls, rows: Iterable[Row]) -> "Axis":
-        """Holds zero, each tolerance and each interval. A tiny slice's wide interval is cut, to spare the others."""
+        """The axis covers zero, each tolerance and each interval. A tiny slice's wide interval is clipped."""
         rows = list(rows)
         powered = [row for row in rows if standing(row) != "underpowered"] or rows
         ends = [end for row in powered for end in (row.lo, row.hi, row.max_drop, -row.max_drop) if end is not None]

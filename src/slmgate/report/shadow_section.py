@@ -49,7 +49,7 @@ def _lines(shadow: Shadow) -> Iterator[tuple[str, str]]:
     yield "labels", _labels(shadow)
     yield "differ by slice", _shares(slices)
     yield "differ by field", _shares(shadow.fields)
-    # A change that came once is no pattern, and showing it would tell who gave which answer on the sheet.
+    # A change seen once is not a pattern, and showing it would reveal who gave which answer on the sheet.
     for one in [one for one in shadow.transitions if one.count > 1][:_MOST_NAMED]:
         yield count(one.count, "time"), f"{one.baseline} -> {one.candidate}"
     yield "group", shadow.group or ""

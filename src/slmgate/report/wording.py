@@ -11,7 +11,7 @@ from slmgate.report.selection import has_fallen, key, leads, loss, standing
 from slmgate.results.decision import Answer, Change, Decision, Difference, Row, Side
 from slmgate.results.waiver import Waiver
 
-# Controls but for tab and newline, marks that reorder text, and what XML forbids.
+# Control characters except tab and newline, bidirectional marks, and characters that XML forbids.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _LEAD_IN = 20
 
@@ -33,7 +33,7 @@ def as_text(value: object) -> str:
 
 
 def visible(text: str) -> str:
-    """Spells out the characters that a terminal or a page would obey."""
+    """Escapes the characters that a terminal or a browser would interpret."""
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -53,7 +53,7 @@ def shorten(value: object, length: int) -> str:
 
 
 def from_first_difference(first: str, second: str, length: int) -> tuple[str, str]:
-    """Two texts without as much of their shared start as would push their difference beyond `length`."""
+    """Trims the shared prefix of two texts so that their first difference is within `length`."""
     from rapidfuzz.distance import Prefix
 
     start = Prefix.similarity(first, second) - _LEAD_IN
@@ -85,7 +85,7 @@ def p_value(p: float | None) -> str:
 
 
 def names(decision: Decision) -> tuple[str, str]:
-    """What to call the baseline and the candidate. A file goes by as little of its path as tells the two apart."""
+    """What to call the baseline and the candidate. Files get the shortest path that distinguishes them."""
     old, new = decision.baseline, decision.candidate
     if old.model == new.model:
         return f"the promoted {shorten(old.model, 200)}", shorten(new.model, 200)
@@ -159,7 +159,7 @@ def sides(decision: Decision) -> dict[str, Side]:
 
 
 def weights(side: Side) -> str:
-    """What is known of a side's weights. All but verified ones are marked."""
+    """The verification status of a side's weights. Every status except verified is marked."""
     digest = (side.weights_sha256 or "")[:12]
     if side.pinned == "verified":
         return f"verified {digest}".strip()

@@ -1,4 +1,4 @@
-"""What the verbs return and the reports show. Field names are the keys of the JSON output."""
+"""The results that commands return and reports show. Field names are the keys of the JSON output."""
 
 import lazy_loader
 

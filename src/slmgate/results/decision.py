@@ -106,7 +106,7 @@ class Change(Struct, frozen=True, kw_only=True):
 
 
 class Difference(Struct, frozen=True, kw_only=True):
-    """An input in which the two manifests differ, such as `model.settings.dtype`. Without a task, in all."""
+    """An input in which the two manifests differ, such as `model.settings.dtype`. No `task` means every task."""
 
     key: str
     baseline: Any

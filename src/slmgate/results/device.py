@@ -1,4 +1,4 @@
-"""What the device lane measures. A figure that could not be measured is None."""
+"""What `slmgate device` measures. A figure that could not be measured is None."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ class Agreement(Struct, frozen=True, kw_only=True):
 
 
 class FirstDifference(Struct, frozen=True, kw_only=True):
-    """Where two outputs part: after `position` characters that end in `shared`, each goes on in its own way."""
+    """Where two outputs diverge: after `position` identical characters that end in `shared`."""
 
     task: str
     id: str
@@ -31,7 +31,7 @@ class FirstDifference(Struct, frozen=True, kw_only=True):
 
 
 class Divergence(Struct, frozen=True, kw_only=True):
-    """KL divergence from the reference in nats a token, over `tokens` tokens of the reference's `n` answers."""
+    """KL divergence from the reference in nats per token, over `tokens` tokens of the reference's `n` answers."""
 
     task: str
     n: int
@@ -43,7 +43,7 @@ class Divergence(Struct, frozen=True, kw_only=True):
 
 
 class Latency(Struct, frozen=True, kw_only=True):
-    """Seconds, over `n` requests."""
+    """A latency in seconds, over `n` requests."""
 
     n: int
     p50: float
@@ -60,7 +60,7 @@ class SustainedPoint(Struct, frozen=True, kw_only=True):
 
 
 class Sustained(Struct, frozen=True, kw_only=True):
-    """`ratio` is the speed in the last quarter of the run over that in the first."""
+    """`ratio` is the speed in the last quarter of the run divided by the speed in the first."""
 
     seconds: float
     points: list[SustainedPoint]

@@ -96,7 +96,7 @@ class Probe(Struct, frozen=True, kw_only=True):
 
 
 class Bisection(Result, frozen=True, kw_only=True):
-    """`suspects` are the models that may be the first bad one: that one alone, unless some could not be judged."""
+    """`suspects` are the models that may be the first bad one. There is only one unless some got no verdict."""
 
     format: int = 1
     result: Literal["found", "all-good", "inconclusive"]

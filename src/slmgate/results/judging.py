@@ -40,7 +40,7 @@ class PassRate(Struct, frozen=True, kw_only=True):
 
 
 class Calibration(Accord, frozen=True, kw_only=True):
-    """Its own figures are for the first order. `combined` counts a contradiction as a tie, as a gate does.
+    """The top-level figures are for the first order. `combined` counts a contradiction as a tie, as a gate does.
 
     `position_bias` is the share of picks that went to the answer shown first; `length_bias`, the share of the
     judge's errors that favour length. Both are 0.5 without bias. `key` names the exact judge, which `pinned`
@@ -68,7 +68,7 @@ class Calibration(Accord, frozen=True, kw_only=True):
 
 
 class Sheet(Struct, frozen=True, kw_only=True):
-    """Blind outputs, written for people to label."""
+    """A sheet of outputs for people to label, with the model names hidden."""
 
     file: str
     mode: Literal["rubric", "pairwise"]

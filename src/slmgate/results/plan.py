@@ -6,7 +6,7 @@ from slmgate.results.base import Result
 
 
 class SlicePlan(Struct, frozen=True, kw_only=True):
-    """`churn` is the share of examples that change between two equal models. None stands for "at no size".
+    """`churn` is the share of examples that change between two equally good models. None means "no size is enough".
 
     `chance_of_missing` is that a true `drop` in this slice alone is not found: a block if it is critical, else a
     regression. `labels_to_detect` more labels find it four times in five; `labels_to_rule_out` more let an equal
@@ -30,7 +30,7 @@ class SlicePlan(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Result, frozen=True, kw_only=True):
-    """The chances that the policy blocks an equal model, and fails to block one that is `drop` worse everywhere."""
+    """The chances that the policy blocks an equally good model, and passes one that is `drop` worse everywhere."""
 
     format: int = 1
     drop: float

@@ -1,4 +1,4 @@
-"""Runs in figures."""
+"""Summaries of runs."""
 
 from typing import Any
 

@@ -20,7 +20,7 @@ class Confirmation(Struct, frozen=True, kw_only=True):
 class Rung(Struct, frozen=True, kw_only=True):
     """One build. `rows` are its critical rows; `proven` says that each rules out a drop beyond the tolerance.
 
-    `remedy_for` names the blocked build that this one tries to cure. If `heldout` does not pass, `decision` is its.
+    `remedy_for` names the blocked build that this one tries to fix. If `heldout` does not pass, it sets `decision`.
     """
 
     quantization: str

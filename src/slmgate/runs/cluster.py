@@ -1,4 +1,4 @@
-"""A connection to a Dask scheduler. It outlasts the loss of a worker, and never waits for ever."""
+"""A connection to a Dask scheduler. It survives the loss of a worker, and every wait has a timeout."""
 
 import logging
 import time
@@ -39,7 +39,7 @@ class Job:
 
 class Cluster:
     def __init__(self, address: str) -> None:
-        """`address` is the scheduler's, or the JSON file in which it wrote it."""
+        """`address` is the scheduler's address, or the path of its scheduler file."""
         try:
             import dask
             import distributed
@@ -53,7 +53,7 @@ class Cluster:
         self._lines_held: dict[str, object] = {}
         self._prefixes_held: dict[str, Hashable] = {}
         with ExitStack() as opened:
-            # A job carries its data, so that a lost worker takes none with it. Failures are told once, by us.
+            # A job carries its own data, so a lost worker loses none. slmgate reports each failure once itself.
             opened.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"}))
             opened.enter_context(distributed.utils.silence_logging_cmgr(logging.CRITICAL))
             try:
@@ -69,7 +69,7 @@ class Cluster:
             self.close = opened.pop_all().close
 
     def workers(self) -> dict[str, float]:
-        """Each worker's address and GPUs. While there is none, it waits as long as Dask would for a connection."""
+        """Each worker's address and GPUs. If there is no worker, it waits for Dask's connection timeout."""
         deadline = time.monotonic() + self._patience
         with self._explained():
             if not (found := self._present()):
@@ -85,7 +85,7 @@ class Cluster:
         return found
 
     def able(self, gpus: int) -> list[str]:
-        """The workers for a job: those with GPUs enough or, in a cluster that declares none, all."""
+        """The workers that have enough GPUs for a job, or all workers if the cluster declares no GPUs."""
         workers = self.workers()
         if not (found := _able(workers, gpus)):
             raise UsageError(f"--cluster {self._address}: the model needs {gpus} GPUs, and no worker has as many.")
@@ -108,7 +108,7 @@ class Cluster:
     def spread(self, lines: Mapping[Any, Sequence[Job]]) -> Generator[tuple[Job, Any], None, None]:
         """Yields each job with its result as it finishes. A worker has one job at a time.
 
-        The jobs of a line need the same model, so a worker keeps to its line for as long as that has jobs.
+        The jobs in a line need the same model, so a worker stays on its line until the line is empty.
         """
         waiting = {name: deque(jobs) for name, jobs in lines.items()}
         busy: dict[str, tuple[Job, Any]] = {}
@@ -236,7 +236,7 @@ def _able(workers: dict[str, float], gpus: int) -> list[str]:
 
 
 def _again(job: Job, line: deque[Job], error: BackendError) -> None:
-    """A runtime that crashed is tried again too: a worker that is being stopped loses its runtime first."""
+    """A crashed runtime is retried too, because a worker that is being stopped loses its runtime first."""
     job.failures += 1
     if job.failures == _TRIES:
         raise error

@@ -41,7 +41,7 @@ class OnCluster:
 
     @cached_property
     def _order(self) -> Order:
-        """The workers hold the caller's files and releases, and agree among themselves on the hardware too."""
+        """Checks that the workers have the caller's files and package versions, and all have the same hardware."""
         own = _portable(Proof.of(self._local.identity()))
         proofs: dict[str, Proof] = {}
         while not proofs:
@@ -121,7 +121,7 @@ class _WithLogits(OnCluster):
 
 
 def on_cluster(cluster: Cluster, backend: Backend, spec: ModelSpec, place: Place) -> Backend:
-    """Servers, commands and recorded outputs are asked from here, so that no key goes to the cluster."""
+    """Servers, commands and recorded outputs are called from this machine, so that no API key goes to the cluster."""
     if not isinstance(backend, Embedded):
         log.info("--cluster does not apply to the %s backend, which is asked from this machine.", spec.backend)
         return backend
@@ -133,6 +133,6 @@ def _with_threads(proof: Proof, threads: int) -> Proof:
 
 
 def _portable(proof: Proof) -> Proof:
-    """Without what follows from the hardware: the settings as resolved, and a build's label, such as `+cpu`."""
+    """Leaves out what depends on the hardware: the resolved settings, and a build label such as `+cpu`."""
     releases = {package: version.partition("+")[0] for package, version in proof.identity.runtime.items()}
     return replace(proof, identity=replace(proof.identity, runtime=releases, settings={}))

@@ -12,7 +12,7 @@ from slmgate.runs.tasks import Task
 
 
 def generate_together(cluster: Cluster, models: Sequence[Model], tasks: Sequence[Task]) -> None:
-    """Stores what the models lack for the tasks, in the batches that each would have alone."""
+    """Generates and stores the models' missing outputs, in the same batches as each model would use alone."""
     lines: dict[str, list[Job]] = defaultdict(list)
     owners: dict[Job, tuple[Model, list[str]]] = {}
     total = 0

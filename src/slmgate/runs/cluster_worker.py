@@ -43,7 +43,7 @@ class Proof(Struct, frozen=True):
 
 
 class Order(NamedTuple):
-    """A model, and what a worker must find it to be. `crowded` says that workers share a host."""
+    """A model, and the identity that a worker must find for it. `crowded` means that workers share a host."""
 
     spec: ModelSpec
     place: Place
@@ -60,7 +60,7 @@ def prove(spec: ModelSpec, place: Place) -> Proof:
 
 
 def perform(order: Order, method: str, *arguments: object, **keywords: object) -> Any:
-    """Calls a method of the model's backend. A worker that joined late proves itself here."""
+    """Calls a method of the model's backend. A worker that joined late is verified here."""
     global _held
     with _turn:
         if _held is None or _held.identity() != order.proof.identity:
@@ -69,7 +69,7 @@ def perform(order: Order, method: str, *arguments: object, **keywords: object) -
             _free()
             _held = backend
         if order.crowded:
-            # Threads that spin while they wait would take the cores from the neighbour's.
+            # Busy-waiting threads would take CPU time from other workers on the same host.
             os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         try:
             result = getattr(_held, method)(*arguments, **keywords)

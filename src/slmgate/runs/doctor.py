@@ -44,7 +44,7 @@ class _Seen(NamedTuple):
     prompt: RenderedPrompt
 
     def knowing_bos(self, other: "_Seen") -> "_Seen":
-        """A runtime that does not name its BOS is taken to have the other's."""
+        """A runtime that does not report its BOS is assumed to have the same as the other."""
         if self.prompt.bos_token is None:
             return _Seen(self.model, replace(self.prompt, bos_token=other.prompt.bos_token))
         return self
@@ -62,7 +62,7 @@ class _Fault(NamedTuple):
 
 
 def diagnose(baseline: Model, candidate: Model, tasks: Sequence[Task]) -> Diagnosis:
-    """One finding of each kind. Without tasks, it tries messages of its own."""
+    """One finding of each kind. Without tasks, it uses built-in test messages."""
     requests = probe_requests(baseline, tasks)
     can_render = all(isinstance(model.backend, Renders) for model in (baseline, candidate))
     sides = []
@@ -82,7 +82,7 @@ def probe_requests(model: Model, tasks: Sequence[Task]) -> list[Request]:
 
 
 def render(model: Model, requests: Sequence[Request]) -> list[RenderedPrompt]:
-    """The requests as the model sees them, or nothing if its backend cannot tell."""
+    """The requests as the model sees them, or nothing if its backend cannot report them."""
     backend = model.backend
     return [backend.render(request) for request in requests] if isinstance(backend, Renders) else []
 
@@ -157,7 +157,7 @@ def _lost_system_prompt(request: Request, old: _Seen, new: _Seen) -> Iterator[_F
 
 
 def _stop_tokens(old: _Seen, new: _Seen) -> Iterator[_Fault]:
-    """Runtimes stop on tokens that no model writes, so only those count with which the template ends a turn."""
+    """Runtimes also list stop tokens that no model writes, so only the template's end-of-turn tokens count."""
     stops = [side.prompt.stop_tokens or [] for side in (old, new)]
     for side, other, own, others in ((new, old, stops[1], stops[0]), (old, new, stops[0], stops[1])):
         ends_a_turn = set(others).intersection((other.prompt.tokens or [])[other.leading_bos :]) or set(others)

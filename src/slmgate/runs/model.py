@@ -118,7 +118,7 @@ class Model:
         return self.backend.other_questions(task.name, examples, task.dataset.examples)
 
     def generate(self, requests: Sequence[Request], *, quiet: bool = False, purpose: str = "") -> list[Generation]:
-        """Asks only for what the store lacks, and commits each answer as it arrives."""
+        """Generates only the outputs that are not stored, and commits each one as it arrives."""
         keys = generation_keys(self.identity, requests)
         found = self._store.generations(keys)
         missing = {key: request for key, request in zip(keys, requests, strict=True) if key not in found}
@@ -146,7 +146,7 @@ class Model:
             self._ahead.add(key)
 
     def ask(self, requests: Sequence[Request], *, purpose: str = "") -> list[Generation]:
-        """Fresh answers that pass the store by."""
+        """New answers that bypass the store."""
         answers = dict(self._answers(requests, len(requests) < 2, purpose)) if requests else {}
         return [answers.get(index, _UNANSWERED) for index in range(len(requests))]
 

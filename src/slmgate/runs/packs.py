@@ -1,6 +1,6 @@
 """Runs in one file, to be merged into another store.
 
-A pack is gzipped JSON Lines: a cover, then for each run a heading and one line to an outcome.
+A pack is gzipped JSON Lines: a cover, then for each run a heading and one line per outcome.
 """
 
 import gzip
@@ -118,7 +118,7 @@ def _read_run(lines: Iterator[bytes]) -> Run:
 
 
 def _merge(store: Store, run: Run, path: Path) -> Run:
-    """What the store has stands: its outputs, its examples, and its scores for this run."""
+    """Existing data in the store is kept: its outputs, its examples, and its scores for this run."""
     earlier = store.load_run(run.id).outcomes if store.find_run(run.id) else [None] * len(run.outcomes)
     packed = [_with_standing_outputs(store, outcome) for outcome in run.outcomes]
     outcomes = [own if own and own.scores else new for own, new in zip(earlier, packed, strict=True)]

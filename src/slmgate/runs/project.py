@@ -131,12 +131,12 @@ class Project:
         return self._models[reference]
 
     def stored_model(self, runs: Sequence[Run]) -> Model:
-        """The model behind stored runs, one to a task. Their headers are enough."""
+        """The model behind stored runs, given one run per task. Only their headers are needed."""
         model = StoredModel(runs, self.store, lambda: self._live_model(runs[0].model))
         return self._cleanup.enter_context(closing(model))
 
     def check(self, models: Sequence[Model]) -> None:
-        """Raises what is wrong with the models, prompts and scorers now, before any inference."""
+        """Raises any error in the models, prompts and scorers now, before any inference."""
         for task in self.tasks:
             review(task, show_first=self._is_first_run(task))
             self.scoring(task)

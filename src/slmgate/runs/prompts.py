@@ -23,7 +23,7 @@ Wording = Callable[[str, Example], str]
 
 
 def build_prompting(task: Task, changes: dict[str, Any], changed_at: Place) -> Prompting:
-    """The task's prompting with a model's own changes, which a smoke task does not take."""
+    """The task's prompting with the model's overrides. A smoke task ignores the overrides."""
     spec = task.spec if task.spec.smoke or not changes else overridden(task.spec, changes, changed_at)
     if spec.constrain and (task.schema is None or spec.grammar):
         raise ConfigError(f"{task.place / 'constrain'}: it needs a `schema`, and goes with no `grammar`.")
@@ -94,7 +94,7 @@ def _is_blank(content: Any) -> bool:
 
 
 def _turns(example: Example, word: Wording) -> tuple[list[Message], list[Message]]:
-    """An example's own system message, and its turns with the last one worded by the task's prompt."""
+    """An example's own system message and its turns. The last turn is rendered with the task's prompt."""
     if isinstance(example.input, str):
         return [], [{"role": "user", "content": word(example.input, example)}]
     start = int(bool(example.input) and example.input[0].get("role") == "system")

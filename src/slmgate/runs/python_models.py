@@ -39,7 +39,7 @@ def open_python_model(project: "Project", value: object, name: str | None, other
     taken = {*project.config.models, *(other.name for other in others)}
     names = (backend.name + f" ({number})" * (number > 1) for number in count(1))
     name = name or next(free for free in names if free not in taken)
-    # Where weights are unknown, the source stands for the model. So it is never just a name, which others may share.
+    # Where weights are unknown, the source identifies the model. So it is never just a name, which others may share.
     spec = replace(given, source=f"{PYTHON}:{identity.sha256[:32]}", backend=PYTHON, unpinned=True, options={})
     return Model(name, spec, place, project.store, lambda *_: cast(Backend, backend))
 

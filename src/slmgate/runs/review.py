@@ -163,7 +163,7 @@ def _wanted_texts(example: Example, key: str) -> list[str]:
 
 
 def _deciding_columns(task: Task) -> list[str]:
-    """Columns that tell apart examples which have one prompt and different golds, however short their values are."""
+    """Columns that distinguish examples which have one prompt and different golds, however short their values are."""
     if task.spec.prompt is not None:
         return []
     first: dict[str, Example] = {}

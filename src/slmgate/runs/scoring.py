@@ -53,7 +53,7 @@ class Scoring:
             self._scorers.append(Validity(ScorerSettings(type="validity"), context))
         self._scorers += _derived(task, self._scorers[0], context)
         self.metrics: set[str] = set()
-        # For each scorer, the metrics under which its value (`score`) and each of its details are told.
+        # For each scorer, the metric names under which its value (`score`) and its details are reported.
         self._names: dict[Scorer, dict[str, list[str]]] = {}
         self._counting: dict[Scorer, Counting] = {}
         for scorer in self._scorers:
@@ -80,7 +80,7 @@ class Scoring:
                     manifest["task_prompt_sha256"] = digest([self._task.spec.system, self._task.spec.prompt])
             if scorer in self._counting:
                 manifest[CORPUS_METRICS] = self._counting[scorer].formulas
-        # As they are once stored and read again, so that the two compare equal.
+        # Normalized as storage would do it, so that new and stored outcomes compare equal.
         return msgspec.json.decode(msgspec.json.encode(manifests), type=list[dict[str, Any]])
 
     def outcomes(self, examples: Sequence[Example], generations: Sequence[list[Generation]]) -> list[Outcome]:
@@ -134,7 +134,7 @@ class Scoring:
         return details
 
     def _name_metrics(self, scorer: Scorer, details: set[str]) -> None:
-        """A detail that an earlier scorer gives too goes behind this one's name."""
+        """If an earlier scorer has a detail of the same name, this one is prefixed with its scorer's name."""
         name = scorer.settings.name
         own = [SCORE] * (scorer is self._scorers[0]) + [name] * (name not in (None, SCORE))
         names = {detail: [f"{name}.{detail}" if detail in self.metrics else detail] for detail in details}
@@ -156,7 +156,7 @@ class Scoring:
         ]
 
     def _worst(self, scorer: Scorer, example: Example, unanswered: Score) -> Score | Unscored:
-        """No answer earns nothing, which is 1 where a metric counts faults."""
+        """A missing answer gets the worst score, which is 1 for a metric where lower is better."""
         names = self._names[scorer]
         worst = {own: float(any(map(self._counts_faults, names[own]))) for own in (SCORE, *scorer.details(example))}
         # An empty answer still has a gold to count.
@@ -228,7 +228,7 @@ def _derived_column(
 def _guarded(scorer: Scorer, example: Example, answer: Answer) -> Score | Unscored:
     try:
         return scorer.score(example, answer)
-    except (Exception, SystemExit) as error:  # A user's code: its exit status must not become the gate's.
+    except (Exception, SystemExit) as error:  # User code must not set the gate's exit status.
         return Unscored(f"the {scorer.settings.type} scorer raised {type(error).__name__}: {error}")
 
 

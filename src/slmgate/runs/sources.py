@@ -33,7 +33,7 @@ def find_model(config: Config, reference: str) -> tuple[str, ModelSpec, Place]:
 
 def _bare_source(config: Config, source: str) -> tuple[str, ModelSpec]:
     if is_url(source):
-        # A key may stand in the user part, the path or the query.
+        # An API key may be in the URL's user part, path or query.
         parts = urlsplit(source)
         return parts.fragment or parts.netloc.rpartition("@")[2], ModelSpec(source=source)
     if (path := Path(source).expanduser()).exists():

@@ -16,7 +16,7 @@ from slmgate.store.store import Store
 
 
 class _Remembered:
-    """Answers what the store lacks from the same weights, if they can still be found under the run's name."""
+    """Generates missing outputs with the same weights, if they can still be found under the run's name."""
 
     Settings: ClassVar[type[BackendSettings]] = BackendSettings
 
@@ -68,7 +68,7 @@ class StoredModel(Model):
 
     @property
     def live(self) -> Model | None:
-        """The same weights and settings, if they are at hand."""
+        """The same weights and settings, if they are available."""
         return self._remembered.live
 
     def other_questions(self, task: Task, examples: Sequence[Example]) -> dict[str, str]:

@@ -74,7 +74,7 @@ def with_options(spec: TaskSpec, options: RunOptions) -> TaskSpec:
 
 
 def task_policy(config: Config, name: str, spec: TaskSpec) -> Policy:
-    """What `gate` says of the direction of the other tasks' scores does not hold for a smoke task."""
+    """A metric direction that `gate` sets for the other tasks does not apply to a smoke task."""
     general = replace(config.gate, lower_is_better=()) if spec.smoke else config.gate
     return overridden(general, spec.gate, config.place / "tasks" / name / "gate")
 

@@ -1,4 +1,4 @@
-"""What a scorer is. Built-in ones and a plugin's alike extend `Scorer`."""
+"""The `Scorer` base class, which built-in scorers and plugins extend."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from math import exp
@@ -33,13 +33,13 @@ class Answer(Struct, frozen=True):
 
 
 class Unscored(Struct, frozen=True):
-    """A scorer's own failure, which says nothing of the answer."""
+    """A failure of the scorer itself. It does not mean that the answer is wrong."""
 
     error: str
 
 
 class Context(Struct, frozen=True):
-    """Where a scorer was named, what its task asks of JSON, and the whole dataset.
+    """Where a scorer was configured, its task's JSON requirements, and the whole dataset.
 
     `prompted` gives an example with its input as the task's `system` and `prompt` word it, if the task has either.
     """
@@ -67,7 +67,7 @@ class ScorerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 class Scorer:
-    """Grades one answer at a time. `version` goes up whenever some answer would get another score."""
+    """Grades one answer at a time. Increase `version` whenever a change would give some answer a different score."""
 
     version: ClassVar[int]
     Settings: ClassVar[type[ScorerSettings]] = ScorerSettings

@@ -39,7 +39,7 @@ _CALL_MARKUP = re.compile(
 
 
 class MalformedCallError(ValueError):
-    """The answer sets out to call a tool, and no program could follow it."""
+    """The answer tries to call a tool, but the call cannot be parsed."""
 
 
 class Form(NamedTuple):

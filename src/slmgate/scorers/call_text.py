@@ -130,7 +130,7 @@ def _call(written: dict[str, Any]) -> Call:
 
 
 def _is_python_call(text: str, start: re.Match[str], tools: Tools, announced: bool) -> bool:
-    """A tool's name, or an invented one in a call that stands by itself. `name()` in prose only mentions it."""
+    """Accepts a tool's name, or an unknown name if the call stands alone. `name()` in prose is only a mention."""
     on_own_line = announced or _opens_line(text, start.start())
     if start["python"] in tools:
         return on_own_line or not text.startswith(")", start.end())

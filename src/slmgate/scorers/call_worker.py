@@ -1,4 +1,4 @@
-"""Runs one tool call: an order on standard input, a result on standard output. It imports no slmgate."""
+"""Runs one tool call, read from stdin, and writes the result to stdout. It does not import slmgate."""
 
 import dataclasses
 import inspect
@@ -22,7 +22,7 @@ def limit(seconds: float, memory_mb: int) -> None:
         resource.RLIMIT_CORE: 0,
     }
     for kind, bound in bounds.items():
-        with suppress(ValueError):  # A lower limit is in force already, or the system has none of this kind.
+        with suppress(ValueError):  # A lower limit is already set, or the OS has no such limit.
             resource.setrlimit(kind, (bound, bound))
 
 

@@ -26,7 +26,7 @@ class Comparator(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """Raises ValueError for a gold value that nothing could equal."""
 
     def canonical(self, given: Any) -> Any:
-        """One JSON value for all that this comparator cannot tell from `given`, which is no object or list."""
+        """One JSON value for all that this comparator treats as equal to `given`, which must be a scalar."""
         if isinstance(given, float) and given.is_integer() and abs(given) < 2**53:
             return int(given)
         return self._form(given) if isinstance(given, str) else given

@@ -1,4 +1,4 @@
-"""Which labels a model gives for which."""
+"""The confusion matrix of expected and given labels."""
 
 from collections import Counter
 from collections.abc import Sequence

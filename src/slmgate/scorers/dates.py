@@ -15,7 +15,7 @@ _FILLERS = {"st", "nd", "rd", "th", "of", "the", "de", "del", "er", "le", "den",
 
 
 def readings(text: str, locale: str | None) -> set[date]:
-    """The days that a text can mean: two for `01/02/2024` without a locale, none for what is no date."""
+    """The dates that a text can mean: two for `01/02/2024` without a locale, and none if it is not a date."""
     if len(text) > _MAX_CHARACTERS:
         return set()
     text = _TIME.sub("", text.strip().casefold())

@@ -1,4 +1,4 @@
-"""Runs a tool call against the user's implementation, in a process of its own."""
+"""Runs a tool call against the user's implementation, in a separate process."""
 
 import hashlib
 import math
@@ -83,7 +83,7 @@ class Executor:
 
     @classmethod
     def same(cls, wanted: Any, result: Any) -> bool:
-        """Equal but for the rounding of floats."""
+        """Equal except for floating-point rounding."""
         if isinstance(wanted, dict) and isinstance(result, dict):
             return wanted.keys() == result.keys() and all(cls.same(wanted[key], result[key]) for key in wanted)
         if isinstance(wanted, list) and isinstance(result, list):
@@ -141,7 +141,7 @@ def _environment(scratch: str) -> dict[str, str]:
 
 @cache
 def _bubblewrap() -> list[str]:
-    """The command's start, or nothing where bubblewrap is absent or the kernel refuses it."""
+    """The bubblewrap command prefix, or nothing if bubblewrap is missing or the kernel does not allow it."""
     if not (program := shutil.which("bwrap")):
         return []
     command = [program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--dev", "/dev"]

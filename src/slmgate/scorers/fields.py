@@ -74,7 +74,7 @@ class Fields(Validity):
                     yield from self._lists(value, given.get(key) if isinstance(given, dict) else None, inner)
 
     def _reject_unknown_fields(self, examples: Sequence[Example]) -> None:
-        """A misspelt name would leave its field to the exact comparator in silence."""
+        """A misspelt name would silently leave its field with the exact comparator."""
         unseen = {path for path in self.settings.fields if path != "*" and not self._matcher.ignores(path)}
         known: set[str] = set()
         for example in examples:
@@ -119,7 +119,7 @@ def _every_path(gold: Any, path: str = "") -> Iterator[str]:
 
 
 def _touches(fault: Fault, path: str) -> bool:
-    """Whether the fault is in the field, or the field in what is at fault."""
+    """Whether the mismatch is inside the field, or the field is inside the mismatched value."""
     if fault.path == path or fault.path.startswith(f"{path}."):
         return True
     return fault.kind != "extra" and (not fault.path or path.startswith(f"{fault.path}."))

@@ -1,4 +1,4 @@
-"""Finds the JSON in an answer. What is broken stays broken."""
+"""Finds the JSON in an answer. Broken JSON is never repaired."""
 
 import re
 from collections.abc import Iterator
@@ -84,7 +84,7 @@ def _depths(text: str, start: int, python: bool = False) -> Iterator[tuple[int, 
 
 
 def _candidates(text: str) -> list[tuple[int, int]]:
-    """Outermost brackets only: the sound inner part of a broken value is no answer."""
+    """Outermost brackets only: a valid inner part of a broken value does not count as an answer."""
     spans, fenced, fences, end = [], set(), 0, 0
     while opening := _START.search(text, end):
         fences += text.count("```", end, opening.start())

@@ -54,9 +54,9 @@ def joined(path: str, key: str) -> str:
 
 
 def pair_off(golds: Sequence[Any], givens: Sequence[Any], fits: Callable[[Any, Any], bool]) -> bool:
-    """Whether each given value can have a gold of its own, with no gold left that is required.
+    """Whether each given value can be matched to a different gold value, with no required gold value left over.
 
-    Taking the first that fits would not do: a gold with alternatives may take the only value that another accepts.
+    Greedy matching would fail: a gold with alternatives may take the only value that another accepts.
     """
     required = sum(not _optional(gold) for gold in golds)
     if not required <= len(givens) <= len(golds):
@@ -88,7 +88,7 @@ def _optional(gold: Any) -> bool:
 
 
 class Matcher:
-    """A comparator holds for its path and all below it; `*` names the one for everything else."""
+    """A comparator applies to its path and everything below it. `*` sets the default."""
 
     def __init__(self, specs: Mapping[str, ComparatorSpec], place: Place, *, allow_extra: bool = False) -> None:
         self._allow_extra = allow_extra

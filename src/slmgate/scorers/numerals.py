@@ -70,7 +70,7 @@ class Numeral(NamedTuple):
 
 
 def respelled(text: str) -> str:
-    """With the signs and spaces of prose, typography and LaTeX as a keyboard has them."""
+    """Replaces typographic and LaTeX signs and spaces with their ASCII forms."""
     if not text.isascii() or "\\" in text or "{" in text:
         for fancy, plain in _SPELLINGS.items():
             text = text.replace(fancy, plain)
@@ -134,7 +134,8 @@ def amount(value: Any, point: str = ".") -> Fraction | None:
     number = read(match, point).value
     if number is None or not before or not after or bool(before["open"]) != bool(after["close"]):
         return None
-    return -abs(number) if before["minus"] or before["open"] else number  # Accounts put a debit in brackets.
+    # Accounting writes a negative amount in brackets.
+    return -abs(number) if before["minus"] or before["open"] else number
 
 
 def within(given: Fraction, gold: Fraction, tolerance: float, relative_tolerance: float) -> bool:
@@ -185,7 +186,7 @@ def _value(match: re.Match[str], point: str) -> Fraction:
 
 
 def _decimal(digits: str, point: str) -> Fraction:
-    """By the given decimal point, or by the other where only that makes a number, as in `1.240,50`."""
+    """Uses the given decimal mark, or the other one if only that gives a valid number, as in `1.240,50`."""
     if digits.isdecimal():
         return Fraction(int(digits))
     for mark in (point, "," if point == "." else "."):

@@ -110,7 +110,7 @@ class Python(Grading):
             return self._function(output, example)
 
     def _load(self, file: str, source: bytes) -> Callable[[str, dict[str, Any]], object]:
-        """Runs the very bytes that were hashed. Modules beside the file can be imported."""
+        """Runs exactly the bytes that were hashed. Modules in the same folder can be imported."""
         path = self.context.place.path(file)
         module = ModuleType(f"slmgate_scorer_{self._hashes[0][:12]}")
         module.__file__ = str(path)

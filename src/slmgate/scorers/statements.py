@@ -97,7 +97,7 @@ def decisive(text: str, stated: Iterable[tuple[Statement, T]], together: Callabl
     Args:
         text: The answer.
         stated: Its statements in order, each with what was read from it.
-        together: Makes one reading of two that the text offers side by side.
+        together: Combines two readings that the text offers side by side.
     """
     chosen, final = None, False
     previous: Statement | None = None

@@ -18,7 +18,7 @@ _NEXT_TURN = re.compile(
     r"|<(?:\|im_start\||start_of_turn)>user"
 )
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
-# Curly quotes and full-width forms. NFKC would also make 25 of a power such as 2⁵.
+# Curly quotes and full-width forms. NFKC is not used because it would turn 2⁵ into 25.
 _KEYBOARD = str.maketrans("‘’“”„«»", "''" + '"' * 5) | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 _RUN_OF_MARKS = re.compile(r"([^\w\s]{30})")  # Unicode sorts a longer run of accents in quadratic time.
 _SHOWN_CHARACTERS = 80
@@ -30,7 +30,7 @@ _UNANSWERED = {
 
 
 def answer_of(generation: Generation) -> Answer | Score:
-    """What there is to grade, or the 0 of a generation that never came to an answer."""
+    """The answer to grade, or a score of 0 if the generation never reached an answer."""
     if unanswered := _UNANSWERED.get(generation.finish_reason):
         return Score(0.0, None, *unanswered)
     if generation.likelihoods and generation.likelihoods.labels:
@@ -61,7 +61,7 @@ def ran_on(generation: Generation) -> bool:
 
 
 def composed(text: str, form: Literal["NFC", "NFKC"] = "NFC") -> str:
-    """One spelling for letters that Unicode can write in two ways."""
+    """Normalizes letters that Unicode can write in two ways."""
     if text.isascii():
         return text
     return "".join(unicodedata.normalize(form, part) for part in _RUN_OF_MARKS.split(text))
@@ -72,7 +72,7 @@ def folded(text: str) -> str:
 
 
 def normalized(text: str) -> str:
-    """Without case, spacing, quotes or emphasis around it, or a closing stop. Signs and symbols stay."""
+    """Removes case, extra spacing, surrounding quotes or emphasis, and a final full stop. Signs and symbols stay."""
     plain = " ".join(folded(text).translate(_KEYBOARD).split())
     return plain.lstrip("\"'`* ").rstrip("\"'`* .!。") or plain
 

@@ -67,7 +67,7 @@ class ToolCalls(Scorer):
             calls = read_calls(answer, tools)
         except MalformedCallError:
             return None
-        # A function may tell apart what a comparator does not, even the order of keys.
+        # A function may distinguish what a comparator does not, even the order of keys.
         form = as_text if self._executor else self._matcher.canonical
         return tuple(sorted((name, form(arguments)) for name, arguments in calls)), not _invalid(calls, tools)
 
@@ -92,7 +92,7 @@ class ToolCalls(Scorer):
                     return result
                 blames[RESULT] = result
         details = {metric: float(not blame) for metric, blame in blames.items()}
-        # The gold has the last word: a call that it allows is right even where the schema disagrees.
+        # The expected call takes priority: a call that it allows is right even if the schema disagrees.
         deciding = blames[RESULT if self._executor else VALUES]
         failure, reason = (deciding and (blames[NAME] or blames[VALID] or deciding)) or blames[VALID] or (None, None)
         return Score(float(not deciding), [call._asdict() for call in calls], reason, failure, details)

@@ -1,4 +1,4 @@
-"""Whether an answer is JSON that the user's own program would take."""
+"""Whether an answer is JSON that the user's program would accept."""
 
 from collections.abc import Hashable, Iterable
 from typing import Any

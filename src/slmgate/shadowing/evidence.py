@@ -21,7 +21,7 @@ from slmgate.shadowing.visit import Visit
 
 
 def runs_of(visit: Visit) -> tuple[Run, Run]:
-    """Both sides' outputs. They hold no `score`, since labels of disagreements do not tell either side's accuracy."""
+    """Both sides' outputs. They hold no `score`, since labels of disagreements do not give either side's accuracy."""
     work, numbers = visit.work, sorted(visit.replies)
     examples = [work.task.examples[number] for number in numbers]
     scorers = msgspec.json.decode(msgspec.json.encode([work.grader.scorer.manifest()]))

@@ -29,7 +29,7 @@ _NO_ANSWER = "(no answer)"
 
 
 class Item(Struct, frozen=True, kw_only=True):
-    """One disagreement. Nothing in it tells which model gave which answer. Its label counts for `repeats` rows."""
+    """One disagreement. Nothing in it reveals which model gave which answer. Its label counts for `repeats` rows."""
 
     id: str
     input: str | list[Message]

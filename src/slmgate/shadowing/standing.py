@@ -152,7 +152,7 @@ class Standing:
         return [int(number) for number in inputs[np.sort(np.unique(inputs, return_index=True)[1])[:most]]]
 
     def row(self, test: Test) -> Row:
-        """A row without either model's own score, which labels of disagreements do not tell."""
+        """A row without either model's own score, which labels of disagreements do not give."""
         policy, proof = self.work.policy, test.proof
         max_drop, least = policy.bounds(test.slice)
         lo, hi = proof.interval()

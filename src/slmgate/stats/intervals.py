@@ -33,7 +33,7 @@ def _tango_upper(worse: float, better: float, n: float) -> float:
 
 
 def _variance_given(delta: float, worse: float, better: float, n: float) -> float:
-    """The variance of one pair's difference, at the likeliest rate of losses that a true `delta` allows."""
+    """The variance of one pair's difference, at the maximum-likelihood loss rate for a true difference of `delta`."""
     linear = (2 * n - better + worse) * delta - worse - better
     loss_rate = (sqrt(max(linear**2 + 8 * n * worse * delta * (1 - delta), 0)) - linear) / (4 * n)
     return max(2 * loss_rate + delta * (1 - delta), 0)

@@ -14,7 +14,7 @@ Method = Literal["tango", "padded", "bootstrap"]
 Indices = NDArray[np.intp]
 
 NORMAL_FROM = 2_000
-DECIMALS = 12  # Beyond these, two scores differ by rounding alone.
+DECIMALS = 12  # Differences beyond this many decimals are rounding errors.
 
 
 class Estimate(NamedTuple):
@@ -52,9 +52,9 @@ def signs(differences: Floats, clusters: Indices | None = None) -> tuple[int, in
 
 
 def design_effect(differences: Floats, clusters: Indices | None) -> float:
-    """How many of these examples are worth one independent example: from 1 to the size of a typical cluster.
+    """The design effect: how many examples are worth one independent example, from 1 to a typical cluster's size.
 
-    One imagined change that takes its whole cluster along keeps it high while few changes have been seen.
+    A prior of one change that affects a whole cluster keeps it high while few changes have been seen.
     """
     if clusters is None:
         return 1.0
@@ -101,7 +101,7 @@ def percentiles(means: Floats) -> Estimate:
     def p_value(signed: Floats) -> float:
         if beyond := int(np.sum(signed >= 0)):
             return beyond / RESAMPLES
-        # A p-value that stopped at 1 in 10,000 could not survive a correction over a thousand rows.
+        # A p-value with a floor of 1 in 10,000 could never stay significant after correcting for a thousand rows.
         return min(1 / RESAMPLES, normal_tail(-float(signed.mean()) / spread)) if spread else 0.0
 
     return Estimate(float(means[tail - 1]), float(means[-tail]), p_value(means), p_value(-means))

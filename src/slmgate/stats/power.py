@@ -42,12 +42,12 @@ def _interval(n: int, churn: float, drop: float, rounding: float) -> tuple[float
 
 
 def examples_to_detect(drop: float, max_drop: float, churn: float, alpha: float) -> int | None:
-    """The size at which a true `drop` is found significant and beyond `max_drop` four times in five."""
+    """The sample size at which a true `drop` is significant and beyond `max_drop` with 80% power."""
     return _first(lambda n: _detects(n, drop, max_drop, churn, alpha), MOST_EXAMPLES)
 
 
 def smallest_detectable_drop(chance_found: Callable[[float], float]) -> float | None:
-    """To a tenth of a point. None if even the loss of every example would not be found."""
+    """The smallest detectable drop, to a tenth of a point. None if even losing every example would not be detected."""
     thousandths = _first(lambda drop: chance_found(drop / 1000) >= POWER, 1000)
     return thousandths and thousandths / 1000
 
@@ -59,6 +59,6 @@ def _detects(n: int, drop: float, max_drop: float, churn: float, alpha: float) -
 
 
 def _first(holds: Callable[[int], bool], most: int) -> int | None:
-    """The first number from 1 to `most` from which on `holds` is true."""
+    """The smallest number from 1 to `most` for which `holds` is true. It must be true for all larger ones."""
     found = bisect_left(range(1, most + 1), True, key=holds) + 1
     return found if found <= most else None

@@ -1,4 +1,4 @@
-"""Exact tests, and corrections for making many of them."""
+"""Exact tests, and corrections for multiple comparisons."""
 
 from collections.abc import Sequence
 from math import erfc, exp, lgamma, log, sqrt
@@ -43,7 +43,7 @@ def log_enrichment_p(hits: int, size: int, marked: int, total: int) -> float:
 
 
 def holm(p_values: Sequence[float] | Floats) -> Floats:
-    """Adjusted p-values that bound the chance of any false finding."""
+    """Adjusted p-values that control the family-wise error rate."""
     p = np.asarray(p_values, dtype=float)
     order = np.argsort(p)
     adjusted = np.empty_like(p)
@@ -52,7 +52,7 @@ def holm(p_values: Sequence[float] | Floats) -> Floats:
 
 
 def benjamini_hochberg(p_values: Sequence[float]) -> Floats:
-    """Adjusted p-values that bound the share of findings that are false."""
+    """Adjusted p-values that control the false discovery rate."""
     p = np.asarray(p_values, dtype=float)
     order = np.argsort(-p)
     adjusted = np.empty_like(p)

@@ -1,4 +1,4 @@
-"""The store as plain tables for people's own queries.
+"""The store as plain tables for users' SQL queries.
 
 The views are temporary, so they can gain columns with no migration, and they are all that a query may read.
 """
@@ -88,7 +88,7 @@ def query(store: Store, statement: str, *, show_heldout: bool) -> tuple[list[str
     with closing(sqlite3.connect(f"{store.path.absolute().as_uri()}?mode=ro", uri=True)) as db:
         for name, select in views.items():
             db.execute(f"CREATE TEMP VIEW {name} AS {select}")
-        # Before the guard goes up: SQLite declares these functions' tables on first use, which counts as a write.
+        # Run this before the authorizer is set: SQLite declares these functions' tables on first use, which is a write.
         db.execute("SELECT 1 FROM json_each('[]'), json_tree('[]')")
         db.set_authorizer(_allow)
         db.set_progress_handler(lambda: 0, _STEPS_BETWEEN_SIGNALS)  # Lets Ctrl-C end a long query.

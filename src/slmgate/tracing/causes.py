@@ -1,4 +1,4 @@
-"""Why a step does harm, as far as the prompts, the outputs and the two identities tell."""
+"""Why a step does harm, as far as the prompts, the outputs and the two identities show."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -104,7 +104,7 @@ def _smaller_context(step: Step) -> Iterator[Cause]:
 
 
 def _stops_elsewhere(step: Step) -> Iterator[Cause]:
-    """A server does not tell its stop tokens, but its answers show them. Noise does this to a few answers only."""
+    """A server does not report its stop tokens, but its answers show them. Noise does this to a few answers only."""
     if len(step.greedy_pairs) < len(step.pairs) or _changed_prompting(step):
         return
     texts = [(said(old), said(new)) for old, new in step.answers if old.finish_reason == "stop" and said(old)]

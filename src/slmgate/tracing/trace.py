@@ -75,7 +75,7 @@ def trace(
 
 def _check(project: Project, chain: list[Model]) -> None:
     for model in chain:
-        with closing(model):  # A runner loads its model to tell its identity.
+        with closing(model):  # A runner loads its model to report its identity.
             project.check([model])
 
 

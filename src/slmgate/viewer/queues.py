@@ -15,7 +15,7 @@ class Choice(NamedTuple):
 
 
 class Item(NamedTuple):
-    """One thing to label. Nothing in it tells which model gave which of the `answers`.
+    """One thing to label. Nothing in it reveals which model gave which of the `answers`.
 
     With `typed`, the right answer can be typed in place of a choice.
     """

@@ -136,7 +136,7 @@ class TrafficSheet(Sheet):
 
 
 def open_sheet(path: Path, config: Path | None) -> Sheet:
-    """The columns tell which kind of sheet it is."""
+    """The columns show which kind of sheet it is."""
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise UsageError(f"{path}: the viewer writes labels into .csv and .jsonl files only.")
     columns = {column for row in _rows(path).values() for column in row}

@@ -1,1 +1,1 @@
-"""What the backends that load weights themselves have in common. The engines run in a worker process."""
+"""Code shared by the backends that load weights themselves. The engines run in a worker process."""

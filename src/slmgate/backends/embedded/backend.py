@@ -1,4 +1,4 @@
-"""The side of an embedded backend that stays in our process."""
+"""The part of an embedded backend that runs in the main process."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Embedded(ABC):
 
     @abstractmethod
     def files(self) -> object:
-        """What the loader needs beside the identity."""
+        """The arguments that the loader needs in addition to the identity."""
 
     def file_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.weight_files())
@@ -88,7 +88,7 @@ class Embedded(ABC):
 
     @property
     def gpus(self) -> int:
-        """How many GPUs it takes of a cluster's worker."""
+        """How many of a cluster worker's GPUs the model needs."""
         return 1
 
     def common_settings(self, trained_context: int | None) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Vocabulary(Protocol):
     special_tokens: dict[str, str]
 
     def encode(self, text: str) -> list[int]:
-        """Adds no token of its own, and reads special tokens as such."""
+        """Adds no BOS or other token, and parses special tokens in the text."""
 
 
 class Detokenizer(Vocabulary, Protocol):
@@ -57,7 +57,7 @@ class Detokenizer(Vocabulary, Protocol):
     def decode(self, tokens: list[int]) -> str: ...
 
     def grammar_tokenizer(self) -> Any:
-        """The vocabulary as llguidance wants it."""
+        """The vocabulary in the form that llguidance needs."""
 
 
 class Engine(Detokenizer, Protocol):

@@ -1,4 +1,4 @@
-"""What a runtime would run on here, found without importing it."""
+"""Detects the hardware that a runtime would use, without importing the runtime."""
 
 import os
 import platform
@@ -65,7 +65,7 @@ def _words(path: Path) -> list[str]:
 
 
 def find_gpu(probe: str, package: str) -> str:
-    """What the Python code `probe` prints: a GPU's name or nothing. It is slow, so it runs once to a boot."""
+    """Runs the Python code `probe`, which prints a GPU's name or nothing. It is slow, so it runs once per boot."""
     if sys.platform != "darwin" and not any(Path(driver).exists() for driver in _GPU_DRIVERS):
         return ""
     visible = {name: value for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")}

@@ -57,7 +57,7 @@ class Decoder(Prompter):
 
 
 class Loaded(Decoder):
-    """A model behind an engine. `method` tells the user how the engine runs it."""
+    """A model behind an engine. `method` describes how the engine runs it."""
 
     def __init__(self, engine: Engine, identity: Identity, load_seconds: float, method: str = "") -> None:
         super().__init__(engine, identity, load_seconds)

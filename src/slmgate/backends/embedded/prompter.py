@@ -1,4 +1,4 @@
-"""What every loaded model does alike: the same request gives the same tokens in each runtime, and none is ever cut."""
+"""Prompt handling shared by all loaded models. A request gives the same tokens in each runtime, and is never cut."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class Prompter(ABC):
         return self._load_seconds
 
     def tokenize(self, text: str, add_bos: bool = False) -> list[int]:
-        """With `add_bos`, the tokenizer's BOS comes first, unless the text has brought it."""
+        """With `add_bos`, the tokenizer's BOS is added unless the text already starts with it."""
         tokens, bos = self._vocabulary.encode(text), self._vocabulary.bos_token
         lacks_bos = add_bos and self._vocabulary.adds_bos and tokens[:1] != [bos]
         return [bos, *tokens] if lacks_bos and bos is not None else tokens

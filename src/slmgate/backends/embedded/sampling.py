@@ -12,7 +12,7 @@ from slmgate.backends.embedded.engine import Detokenizer, Logits
 from slmgate.errors import ConfigError
 from slmgate.records import Decoding, FinishReason, Generation, Request
 
-# Free white space would let a small model fill its token limit with it.
+# With unlimited white space, a small model can fill its whole token limit with it.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _IMPOSSIBLE = -1e30  # JSON has neither NaN nor infinity.
 
@@ -25,7 +25,7 @@ def sample(logits: Logits, decoding: Decoding, random: np.random.Generator) -> i
     weights = np.exp((logits[order] - logits[order[0]]).astype(np.float64) / decoding.temperature)
     mass_before = np.cumsum(weights) - weights
     weights[(mass_before >= decoding.top_p * weights.sum()) | (weights < decoding.min_p)] = 0
-    # One noise value to a token, so that two builds of a model choose alike wherever their logits are alike.
+    # One noise value per token, so that two builds of a model sample the same token when their logits are close.
     noise = random.exponential(size=len(logits))[order]
     return int(order[(weights / noise).argmax()])
 
@@ -143,6 +143,6 @@ class Completion:
     def _ends_in_stop_text(self) -> bool:
         if not self._decoding.stop:
             return False
-        longest = max(len(stop.encode()) for stop in self._decoding.stop)  # a token is a byte or more
+        longest = max(len(stop.encode()) for stop in self._decoding.stop)  # A token has at least one byte.
         tail = self._vocabulary.decode(self.tokens[-longest - 1 :])
         return any(stop in tail for stop in self._decoding.stop)

@@ -90,7 +90,7 @@ def _merged(model: Any, tokenizer: Any, checkpoint: Checkpoint) -> Any:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     try:
         with warnings.catch_warnings():
-            # PEFT only warns when an adapter's tensors find no place, and the base would then be tested in its stead.
+            # PEFT only warns when an adapter's tensors do not match, and the base model would then be tested instead.
             warnings.filterwarnings("error", message=".*missing adapter keys")
             return PeftModel.from_pretrained(model, str(checkpoint.adapter)).merge_and_unload()
     except (Warning, ValueError, RuntimeError) as error:

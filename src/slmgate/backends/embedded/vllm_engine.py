@@ -69,7 +69,7 @@ def load(checkpoint: Checkpoint, identity: Identity) -> "LoadedVllm":
 
 
 class LoadedVllm(Prompter):
-    """Does what `LLM.chat` does, in its two halves: all requests are queued at once, and each is told as it ends."""
+    """Works like `LLM.chat`, but queues all requests at once and yields each one as it finishes."""
 
     def __init__(self, llm: Any, identity: Identity, load_seconds: float) -> None:
         ends = llm.model_config.try_get_generation_config().get("eos_token_id")

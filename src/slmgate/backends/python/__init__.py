@@ -1,1 +1,1 @@
-"""Models that are Python values: a function, outputs that are at hand, and a model that is already loaded."""
+"""Models that are Python values: a function, existing outputs, and a model that is already loaded."""

@@ -113,7 +113,7 @@ class Function:
         started = time.perf_counter()
         try:
             returned = self._call(batch)
-        except (Exception, SystemExit) as error:  # A user's code: its exit status must not become the gate's.
+        except (Exception, SystemExit) as error:  # User code must not set the gate's exit status.
             return [Generation.failure(f"{self.name} raised {type(error).__name__}: {error}")] * len(batch)
         if self._model.batch_size is None:
             return [replace(as_generation(returned), seconds=time.perf_counter() - started)]

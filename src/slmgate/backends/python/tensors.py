@@ -57,7 +57,7 @@ def _adapter_state(model: Any) -> list[Any]:
     """An adapter can be switched off, exchanged or scaled with no change to a tensor."""
     layers = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
     state = [[repr(getattr(layer, key, None)) for key in _ADAPTER_STATE] for layer in layers]
-    switched_off = getattr(model, "_adapters_disabled", False)  # A learned prompt has no layer that would tell.
+    switched_off = getattr(model, "_adapters_disabled", False)  # A learned prompt has no layer that shows this.
     active = repr(model.active_adapter) if hasattr(model, "get_base_model") else None
     return [state, switched_off, active]
 

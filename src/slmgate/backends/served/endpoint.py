@@ -76,7 +76,7 @@ def _headers(url: URL, settings: ServedSettings, place: Place) -> dict[str, str]
     def variable(name: str, key: str) -> str:
         if value := os.environ.get(name, "").strip():
             return value
-        # What is not written like a variable's name may be the key itself.
+        # A value that does not look like a variable name may be the key itself.
         shown = name if re.fullmatch(r"[A-Z][A-Z0-9_]*", name) else "that it names"
         raise ConfigError(f"{place / key}: the environment variable {shown} is not set.")
 

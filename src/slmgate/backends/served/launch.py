@@ -1,4 +1,4 @@
-"""A server that we start on loopback for a GGUF file, and stop."""
+"""Starts and stops a local server for a GGUF file."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class LaunchSettings(ServedSettings, frozen=True, kw_only=True):
 
 
 class Launched(OpenAI, ABC):
-    """With a URL as its source, it is a server of this kind that runs already."""
+    """If the source is a URL, the backend uses that running server instead."""
 
     def __init__(self, settings: Any, place: Place) -> None:
         super().__init__(settings, place)
@@ -46,7 +46,7 @@ class Launched(OpenAI, ABC):
     def start(self, program: Path, weights: Path, port: int, cleanup: ExitStack) -> ChildProcess: ...
 
     def prepare(self, client: Client, endpoint: Endpoint, weights: Path) -> None:
-        """What a server needs once it listens, before it can be asked."""
+        """Setup to do after the server starts listening and before the first request."""
 
     def recognise(self, client: Client, url: str) -> Server:
         if is_url(url):

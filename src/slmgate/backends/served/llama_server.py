@@ -81,7 +81,7 @@ class LlamaCppServer(Server):
         return await self._verified(reported, props.model_path) or reported
 
     def _check_name(self) -> None:
-        """The server answers to any name."""
+        """The server accepts any model name."""
         if self.listed and self.name not in (None, *self._own_names()):
             raise self.not_served([name for model in self.listed for name in (model.id, *model.aliases)])
 
@@ -133,7 +133,7 @@ class LlamaCppServer(Server):
             )
 
     async def _obeys(self, grammar: str) -> bool:
-        """Puts an unlikely start before the grammar: the answer has it only if the whole grammar was parsed."""
+        """Adds an unlikely prefix to the grammar. The answer starts with it only if the whole grammar was parsed."""
         renamed = re.sub(r"(?<![\w\\-])root(?![\w-])", "slmgate-root", grammar)
         probe = {"prompt": "a", "n_predict": len(_UNLIKELY_START), "temperature": 0}
         probe["grammar"] = f'root ::= "{_UNLIKELY_START}" slmgate-root\n{renamed}'
@@ -148,7 +148,7 @@ class LlamaCppServer(Server):
         text = await self._text(request)
         tokens = await self._tokenize(text, add_special=True)
         bos = await self._tokenize(self._props.bos_token)
-        # It names one end token, and stops on others too.
+        # The server reports one end token, but stops on others too.
         return RenderedPrompt(text, tokens, len(tokens), next(iter(bos), None))
 
     async def _text(self, request: Request) -> str:

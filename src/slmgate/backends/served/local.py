@@ -1,4 +1,4 @@
-"""A server's process on this machine, which can prove what the server only names."""
+"""Inspects a local server's process to verify the weights that the server only names."""
 
 import re
 import time
@@ -20,7 +20,7 @@ class LocalServer:
         self.flags = Flags([*arguments, *as_flags(process.environ(), variable_prefix)], self.folder)
 
     def still_holds(self, files: Iterable[Path]) -> bool:
-        """Whether these files, and those that its flags name, are the ones that the process found when it started."""
+        """Whether these files, and those named by the flags, are unchanged since the process started."""
         started = _start_time(self.process)
         for file in [*files, *self.flags.files]:
             if not file.exists() or _replaced_since(file, started):
@@ -29,7 +29,7 @@ class LocalServer:
         return True
 
     def maps_other_than(self, weights: Path) -> bool:
-        """Where the system lists the files in a process's memory, the named GGUF must be among them."""
+        """If the OS lists the process's memory-mapped files, the named GGUF must be among them."""
         with suppress(psutil.Error, AttributeError):
             mapped = {region.path for region in self.process.memory_maps() if ".gguf" in region.path}
             return bool(mapped) and str(weights.resolve()) not in mapped
@@ -37,7 +37,10 @@ class LocalServer:
 
 
 def find_local(endpoint: Endpoint, program: str, variable_prefix: str) -> LocalServer | None:
-    """The `program` that listens at the endpoint. A tunnel's or a container's paths are not ours, so neither counts."""
+    """The `program` that listens at the endpoint.
+
+    Tunnels and containers are ignored, because their paths are not local.
+    """
     if endpoint.process_id:
         process = psutil.Process(endpoint.process_id)
         return LocalServer(process, process.cmdline()[1:], variable_prefix)
@@ -77,7 +80,7 @@ def _start_time(process: psutil.Process) -> float:
 
 
 def _replaced_since(file: Path, started: float) -> bool:
-    """Writing or renaming moves a change time. A folder's also moves with its entries, but then both its times do."""
+    """Writing or renaming updates ctime. Changing a folder's entries does too, but then its mtime also changes."""
     for path in {file, *file.parents, *file.resolve().parents}:
         stat = path.lstat()
         only_entries_changed = path.is_dir() and not path.is_symlink() and stat.st_ctime_ns == stat.st_mtime_ns

@@ -142,7 +142,7 @@ class OllamaServer(Server):
         options = {
             "num_ctx": self.context,
             "num_predict": parameters.pop("max_tokens"),
-            # The model's own stop strings end its turn, and these would replace them.
+            # The model's own stop strings end its turn. Sending only the task's would replace them.
             "stop": [*self._stops, *parameters.pop("stop", ())],
         }
         return {

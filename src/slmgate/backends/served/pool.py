@@ -1,4 +1,4 @@
-"""Spreads requests over a model's replicas, asks again after a passing fault, and knows when to give up."""
+"""Spreads requests over a model's replicas, retries temporary failures, and gives up on lasting ones."""
 
 import asyncio
 import random
@@ -60,7 +60,7 @@ class Pool:
             yield index, Generation.failure(f"gave up after {streak} failures in a row: {result}")
 
     def _results(self, requests: Sequence[Request], concurrency: int) -> Generator[tuple[int, Generation | Failure]]:
-        """A request keeps its place among those in flight until the caller has taken its answer."""
+        """A request counts against the concurrency limit until the caller has taken its answer."""
         waiting, flying = enumerate(requests), dict[Task, int]()
         finished = asyncio.Queue[Task]()
 
@@ -105,7 +105,7 @@ class Pool:
             try:
                 return await self._attempt(job, server)
             except Failure as failure:
-                # Being told to wait while others get through is a queue, not a fault.
+                # Being asked to wait while other requests succeed is queueing, not a failure.
                 failures += not (failure.status == 429 and self._successes > successes)
                 successes = self._successes
                 waits_out_limit = self._retries and failure.is_bare_rate_limit and waited < _RATE_LIMIT_SECONDS

@@ -38,7 +38,7 @@ async def _recognise(client: Client, endpoint: Endpoint, settings: ServedSetting
     listed = (listing.result() or Listing([])).data
     owners = {model.owned_by for model in listed}
     kind = Server
-    # llama-server's router holds several models, and tells of none in /props.
+    # llama-server's router holds several models, and /props describes none of them.
     if (props.result() or "llamacpp" in owners) and len(listed) <= 1:
         kind = LlamaCppServer
     elif "vllm" in owners:

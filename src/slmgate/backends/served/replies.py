@@ -1,4 +1,4 @@
-"""What servers send, as typed values."""
+"""Server replies as typed values."""
 
 import re
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ class Part(Struct):
 
 
 class Turn(Struct):
-    """A whole message or a streamed piece of one. Servers have three names for the reasoning."""
+    """A whole message or a streamed chunk. Servers use three different keys for the reasoning."""
 
     content: str | list[Part] | None = None
     refusal: str | None = None
@@ -55,7 +55,7 @@ class Turn(Struct):
 
     @property
     def text(self) -> str | None:
-        """As the model wrote it, before the server took the reasoning out."""
+        """The text as the model wrote it, before the server separated the reasoning."""
         content = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         if thought := self.reasoning_content or self.reasoning or self.thinking:
             return f"<think>{thought}</think>{content or ''}"
@@ -177,7 +177,7 @@ def as_timing(events: Sequence[tuple[float, Piece]]) -> Timing | None:
     if not (tokens and ends):
         return None
     usage = next((piece.usage for _, piece in reversed(events) if piece.usage), Usage())
-    # Tokens that came in one packet were held back somewhere, and tell nothing of the model's speed.
+    # Tokens that arrived in one packet were buffered somewhere, so they do not show the model's speed.
     counted = usage.completion_tokens if tokens[0] < tokens[-1] else None
     cache = usage.prompt_tokens_details or CacheUse()
     return Timing(tokens[0], ends[-1], usage.prompt_tokens, counted, cache.cached_tokens)

@@ -1,4 +1,4 @@
-"""A server known only to speak OpenAI's chat protocol. The kinds that tell more extend it."""
+"""A generic OpenAI-compatible server. Classes for servers that report more extend it."""
 
 import asyncio
 import re
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 class Server:
     kind: ClassVar[str] = "openai"
-    # Settings beyond OpenAI's own, at the values that switch them off.
+    # Settings that OpenAI's API lacks, with the values that switch them off.
     neutral: ClassVar[dict[str, Any]] = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
 
     def __init__(self, client: Client, endpoint: Endpoint, settings: ServedSettings, listed: list[Listed]) -> None:
@@ -51,12 +51,12 @@ class Server:
         self._rechecking = asyncio.Lock()
 
     async def read_identity(self) -> Identity:
-        """Asks the server what it holds now."""
+        """Asks the server which model it serves now."""
         self.name = self.choose_name([model.id for model in self.listed])
         return Identity(backend=self.kind, pinned="unpinned")
 
     async def call(self, path: str, kind: type[T], body: object = None) -> T:
-        """One of the server's own routes, beside /v1."""
+        """A server-specific route outside /v1."""
         return await self.client.fetch(self.endpoint, below(self.endpoint.root, path), kind, body)
 
     def choose_name(self, served: Sequence[str]) -> str | None:
@@ -70,7 +70,7 @@ class Server:
         )
 
     def differs_from(self, other: "Server") -> str | None:
-        """What shows that a replica holds another model, or runs it in another way."""
+        """Describes how a replica's model or settings differ, if they do."""
         for field in Identity.__struct_fields__:
             if getattr(self.identity, field) != getattr(other.identity, field):
                 return field
@@ -78,7 +78,7 @@ class Server:
         return "the models that they list" if self.name != other.name or len(offers) > 1 else None
 
     async def refuse_ignored(self, requests: Sequence[Request]) -> None:
-        """Raises if the server would leave out a part of a request without saying so."""
+        """Raises if the server would silently ignore part of a request."""
         if any(request.grammar for request in requests):
             raise UsageError(f"{self.endpoint} may silently ignore a grammar. Use `schema` with `constrain: true`.")
 
@@ -114,7 +114,7 @@ class Server:
         return as_timing(events)
 
     async def render(self, request: Request) -> RenderedPrompt:
-        """Such a server tells only how long a prompt was, and only by answering it."""
+        """A generic server reports only a prompt's length, and only when it answers the prompt."""
         answer = await self.answer(replace(request, decoding=replace(request.decoding, max_tokens=1)))
         return RenderedPrompt(None, None, answer.prompt_tokens)
 

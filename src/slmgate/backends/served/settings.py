@@ -37,7 +37,10 @@ def is_url(source: str) -> bool:
 
 
 def with_declared(identity: Identity, weights: str | None, place: Place) -> Identity:
-    """`weights` is a SHA-256, a path or a Hub id. It pins what the runtime does not, and must match what it does."""
+    """`weights` is a SHA-256, a path or a Hub id.
+
+    It pins the weights, and must match any hash that the runtime reports.
+    """
     if weights is None:
         return identity
     written = re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", weights.lower())

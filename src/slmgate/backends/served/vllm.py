@@ -15,7 +15,7 @@ from slmgate.errors import UsageError
 from slmgate.files.digests import MODEL_FILES, TOKENIZER_FILES, WEIGHT_FILES, matching
 from slmgate.records import Identity, Request
 
-# Before this version a grammar went under another key, and an unknown key is ignored.
+# Older versions take a grammar under another key, and ignore unknown keys.
 _STRUCTURED_OUTPUTS_SINCE = (0, 11)
 
 

@@ -1,1 +1,1 @@
-"""Runs lm-evaluation-harness on our backends: it writes the questions and marks the answers, and we answer."""
+"""Runs lm-evaluation-harness on slmgate's backends. The harness builds the prompts and scores the answers."""

@@ -1,4 +1,4 @@
-"""What passes between slmgate and the harness's process."""
+"""The data exchanged between slmgate and the harness process."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ class Order(Struct, frozen=True, kw_only=True):
 
 
 class Pin(Struct, frozen=True, kw_only=True):
-    """A benchmark's part of a manifest: the items, the requests made of them, and what marks the answers."""
+    """A benchmark's part of a manifest: its items, their requests, and the scoring code."""
 
     name: str
     prompting: Prompting

@@ -1,4 +1,4 @@
-"""Our side of the harness. Its process starts only when something is not known from an earlier run."""
+"""The client for the harness process, which starts only when an earlier run has not cached what is needed."""
 
 import glob
 import weakref
@@ -17,12 +17,12 @@ from slmgate.files.writing import replacing
 from slmgate.progress import log
 from slmgate.records import Generation, digest
 
-# Without the second, `datasets` reports every load to its makers, even that of a local file.
+# Without the second setting, `datasets` reports every load to Hugging Face, even of a local file.
 _SILENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "TQDM_DISABLE": "1"}
 
 
 class _Memo(Struct, frozen=True):
-    """The pins that an order last gave, while the files that match `patterns` have this hash."""
+    """The cached pins of an order. They are valid while the files that match `patterns` have this hash."""
 
     patterns: list[str]
     sha256: str
@@ -40,7 +40,7 @@ class HarnessClient:
             raise MissingExtraError.naming("The canary", "canary") from None
 
     def known_pins(self, chat: bool) -> list[Pin] | None:
-        """The pins from the last time, if the harness's version, the task files and the local data are the same."""
+        """The cached pins, if the harness version, the task files and the local data are unchanged."""
         with suppress(OSError, msgspec.DecodeError):
             memo = msgspec.json.decode(self._memo_path(chat).read_bytes(), type=_Memo)
             return memo.pins if memo.sha256 == self._sha256(memo.patterns) else None

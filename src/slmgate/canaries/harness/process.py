@@ -1,4 +1,4 @@
-"""The harness in a process of its own, where its imports, seeds, prints and environment touch nothing of ours."""
+"""Runs the harness in a separate process, to isolate its imports, seeds, output and environment."""
 
 import json
 import math
@@ -21,7 +21,7 @@ from slmgate.hashing import hashed_request
 from slmgate.records import SCORE, Example, Generation, Prompting, Request, Selection, digest
 from slmgate.settings import suggest
 
-# The harness's own seeds, so that its command line draws the same shots.
+# The harness's default seeds, so that its own CLI picks the same few-shot examples.
 _PYTHON_SEED, _OTHER_SEED = 0, 1234
 _PERPLEXITY = "byte_perplexity"
 _WHERE_DATA_IS = ("dataset_path", "dataset_kwargs", "metadata")
@@ -46,7 +46,7 @@ class Harness:
         return [self._benchmark(name, chat) for name in self._tasks]
 
     def scores(self, name: str, chat: bool, generations: list[list[Generation]]) -> list[dict[str, float]]:
-        """The harness's own marks for each example, given the answers to its requests."""
+        """The harness's scores for each example, given the answers to its requests."""
         replay, items = Replay(), list(self._items(name, chat))
         for (_, instances), answers in zip(items, generations, strict=True):
             replay.learn(instances, answers)
@@ -63,7 +63,10 @@ class Harness:
         return [self._with_score(marks[task.task_name, instances[0].doc_id], task) for task, instances in items]
 
     def _manager(self) -> Any:
-        """Indexing the harness's thousands of task files is slow, and needless if the folder has all that is asked."""
+        """Indexing the harness's thousands of task files is slow.
+
+        It is skipped if the folder has every requested task.
+        """
         if self._order.folder:
             own = TaskManager(include_path=self._order.folder, include_defaults=False)
             if set(self._order.names) <= set(own.all_subtasks):
@@ -151,7 +154,7 @@ def _style(chat: bool) -> dict[str, bool]:
 
 
 def _metrics(task: Any) -> dict[tuple[str, str], str]:
-    """Our name for each metric and filter of which more is better, and whose whole is a mean over the items."""
+    """slmgate's name for each metric and filter where higher is better and the aggregate is a mean over the items."""
     better = task.higher_is_better()
     means = [name for name, f in task.aggregation().items() if getattr(f, "__name__", "") in ("mean", "nanmean")]
     names = {name: name for name in means if better.get(name) is not False}
@@ -165,7 +168,7 @@ def _has(sample: dict[str, Any], metric: str, filter_name: str) -> bool:
 
 
 def _value(metric: str, logged: Any) -> float:
-    """A perplexity has no upper bound, so its inverse stands for it."""
+    """Perplexity has no upper bound, so its inverse is used."""
     return math.exp(logged[0] / max(logged[1], 1)) if metric == _PERPLEXITY else float(logged)
 
 
@@ -185,7 +188,7 @@ def _example(task: Any, instance: Any, sliced: bool) -> Example:
 
 
 def _config(task: Any) -> str:
-    """The task's settings and its functions' source, without where its data lies: the items have their own hash."""
+    """The task's settings and the source of its functions. Data paths are left out, because the items are hashed."""
     settings = {key: value for key, value in task.dump_config().items() if key not in _WHERE_DATA_IS}
     return _ADDRESS.sub("", json.dumps([settings, str(task.VERSION)], default=_named))
 

@@ -1,4 +1,4 @@
-"""Between the harness's requests and ours. This is imported only in the harness's own process."""
+"""Converts between the harness's requests and slmgate's. It is imported only in the harness process."""
 
 import json
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def requests_for(instances: list[Any], task: str, example: str) -> list[Request]
 
 
 class Replay(LM):  # type: ignore[misc]
-    """The model as the harness sees it: it tells the answers that slmgate has gathered."""
+    """The model as the harness sees it. It replays the answers that slmgate has collected."""
 
     tokenizer_name = "slmgate"
 
@@ -45,7 +45,7 @@ class Replay(LM):  # type: ignore[misc]
         self._replies: dict[tuple[Any, ...], Iterator[Any]] = {}
 
     def learn(self, instances: list[Any], generations: list[Generation]) -> None:
-        """`generations` answer `requests_for` these instances."""
+        """`generations` are the answers to `requests_for` of these instances."""
         answers = iter(generations)
         if scored := [instance for instance in instances if not _generates(instance)]:
             found = _likelihoods(next(answers), len(scored))
@@ -95,7 +95,7 @@ def _decoding(written: dict[str, Any], task: str) -> Decoding:
 
 
 def _likelihoods(generation: Generation, count: int) -> Likelihoods:
-    """The harness takes no gaps. What it makes of a stand-in is thrown away."""
+    """The harness needs a value for every request. Its score for a placeholder is discarded."""
     if generation.failed:
         return Likelihoods([0.0] * count, [False] * count)
     return likelihoods_of(generation)

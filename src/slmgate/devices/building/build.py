@@ -38,7 +38,7 @@ def build(
 
     Args:
         checkpoint: A name from the config, a folder, a Hub id, an adapter, or an unquantized GGUF or ONNX model.
-        quantization: A type of the format. The default stands for Q4 in ONNX and MLX, and for F32 in safetensors.
+        quantization: A type of the format. The default means Q4 in ONNX and MLX, and for F32 in safetensors.
         output: The file or folder to write. The default is `NAME.TYPE.gguf`, or `NAME.TYPE-FORMAT` for a folder.
         imatrix: An importance matrix from llama-imatrix. For GGUF only.
         output_type: The output layer's own type. For GGUF only.

@@ -56,5 +56,5 @@ def _status(pair: Pair, place: int) -> str | None:
     retry = pair.retries.get(pair.outcomes[place][1].example.id)
     if retry and retry.error:
         return "no retry"
-    # A pairwise judge gives one answer alone no score, which leaves the first verdict standing.
+    # A pairwise judge cannot score a single answer, so the first verdict is kept.
     return "unsteady" if retry and pair.policy.merit(SCORE, retry.scores.get(SCORE)) >= min(passing, before) else "lost"
