@@ -122,4 +122,4 @@ def test_a_worker_killed_midway_costs_nothing(local, watched, project, cluster):
     done = watched("run", "small", midway=kill)
     (run,) = done.json["runs"]
     assert {"id": run["id"], "metrics": run["metrics"], "outputs": outputs(project)} == local
-    assert "Its batch is done again" in done.stderr
+    assert "Its batch will be run again" in done.stderr

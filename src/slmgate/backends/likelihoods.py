@@ -66,8 +66,8 @@ def _likelihoods(backend: Backend, requests: Sequence[Request]) -> Answers:
     if isinstance(backend, ScoresText):
         return _FromLogProbabilities(backend).likelihoods(requests)
     raise UsageError(
-        f"{requests[0].task} needs log-likelihoods, and the {backend.identity().backend} backend gives none. "
-        "Name the model's GGUF file or checkpoint in its place."
+        f"{requests[0].task} needs log-likelihoods, and the {backend.identity().backend} backend does not report them. "
+        "Use the model's GGUF file or checkpoint instead."
     )
 
 

@@ -102,7 +102,7 @@ def render_chat(
     if lost:
         raise ConfigError(
             f"The chat template leaves {lost} out of the prompt of example {request.example!r}. "
-            "Name a template that shows it with `chat_template`."
+            "Set `chat_template` to a template that includes it."
         )
     return text
 

@@ -49,7 +49,7 @@ def with_splits(examples: list[Example], released: Iterable[Example], share: flo
         sides |= {e.id: by_question.setdefault(question_key(e), kept.get(e.id, side)) for e in family}
         divided += len({sides[example.id] for example in family}) > 1
     if divided:
-        fix = "Publish the file under a new name to split it afresh."
+        fix = "Publish the file under a new name to split it again."
         log.warning("Groups that an earlier version put in both splits, and that stay so: %d. %s", divided, fix)
     return [replace(example, split=sides[example.id]) for example in examples]
 

@@ -63,7 +63,11 @@ def dataset_of(rows: Rows, name: str, columns: Columns) -> Dataset:
     try:
         read = [example for _, example in read_examples(source, shaped(source, numbered, columns), columns)]
     except DataError as error:
-        message = str(error).replace(f"{source}, line ", f"{name}, row ", 1).replace("it is on line", "it is in row")
+        message = (
+            str(error)
+            .replace(f"{source}, line ", f"{name}, row ", 1)
+            .replace("already used on line", "already used in row")
+        )
         raise DataError(message.replace("`slmgate data add --input`", "the task's `columns`")) from None
     examples = [msgspec.structs.replace(example, split="dev") for example in read]
     return Dataset(name, None, content_hash(examples), examples)

@@ -63,7 +63,7 @@ def check_context(
         return untested("neither runtime reports a prompt's length", task.name)
     room = limit - min(candidate.prompting(task).decoding.max_tokens, limit // 4)
     if not (filled := [padded for example in chosen if (padded := padder.fill(example, room))]):
-        return untested("the examples fill it already", task.name)
+        return untested("the examples already fill it", task.name)
     examples, counts = [example for example, _ in filled], [count for _, count in filled]
     too_long = padder.fill(chosen[0], round(max(limit, advertised or 0) * _BEYOND)) or filled[0]
     (beyond,) = candidate.ask([_one_token(candidate.requests(task, [too_long[0]])[0])])

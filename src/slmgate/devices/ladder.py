@@ -51,7 +51,9 @@ class Variant(NamedTuple):
             elif layer == "embedding":
                 variant = variant._replace(embedding=known_type(own, TENSOR_TYPES))
             else:
-                raise UsageError(f"{name}: after the colon go output=TYPE, embedding=TYPE or imatrix, with commas.")
+                raise UsageError(
+                    f"{name}: after the colon, list output=TYPE, embedding=TYPE or imatrix, separated by commas."
+                )
         return variant
 
     @property

@@ -41,5 +41,5 @@ def crossed_tags(tags: Sequence[Sequence[str]], lost: Sequence[bool]) -> str | N
         return None
     return (
         f"{hits[best]:,} of {total_lost:,} losses have both {best[0]} and {best[1]}, against "
-        f"{sizes[best] - hits[best]:,} of the {len(lost) - total_lost:,} examples that held."
+        f"{sizes[best] - hits[best]:,} of the {len(lost) - total_lost:,} examples that did not get worse."
     )

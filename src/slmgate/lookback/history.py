@@ -152,7 +152,7 @@ class _TaskRuns:
         elif self.scorer and "lm-eval" not in self.kinds and not self.rescore:
             yield from (self._scored(run, scoring_for(self._task_of(run), self.project.model)) for run in stored)
         else:
-            log.info("%s is left out: the config has no such task to score it by.", self.name)
+            log.info("%s is left out: the config has no matching task to score it with.", self.name)
 
     def _task_of(self, run: Run) -> Task:
         examples = [outcome.example for outcome in run.outcomes]

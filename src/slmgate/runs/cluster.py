@@ -80,7 +80,7 @@ class Cluster:
         if not found:
             raise BackendError(
                 f"--cluster {self._address}: the scheduler has no workers. Start one with `dask worker`. "
-                "Finished outputs are stored, and the same command goes on from there."
+                "Finished outputs are stored. Run the same command to continue."
             )
         return found
 
@@ -88,7 +88,7 @@ class Cluster:
         """The workers that have enough GPUs for a job, or all workers if the cluster declares no GPUs."""
         workers = self.workers()
         if not (found := _able(workers, gpus)):
-            raise UsageError(f"--cluster {self._address}: the model needs {gpus} GPUs, and no worker has as many.")
+            raise UsageError(f"--cluster {self._address}: the model needs {gpus} GPUs, and no worker has that many.")
         return found
 
     def ask_each(self, workers: Sequence[str], call: Callable[[], T]) -> dict[str, T]:
@@ -194,8 +194,8 @@ class Cluster:
             if self._client.status == "running" and not isinstance(error, OSError | CancelledError):
                 raise
             raise BackendError(
-                f"--cluster {self._address}: the scheduler is gone. Finished outputs are stored, "
-                "and the same command goes on from there."
+                f"--cluster {self._address}: the scheduler is gone. Finished outputs are stored. "
+                "Run the same command to continue."
             ) from None
 
 
@@ -240,7 +240,7 @@ def _again(job: Job, line: deque[Job], error: BackendError) -> None:
     job.failures += 1
     if job.failures == _TRIES:
         raise error
-    log.warning("%s Its batch is done again.", str(error).partition(". ")[0].rstrip(".") + ".")
+    log.warning("%s Its batch will be run again.", str(error).partition(". ")[0].rstrip(".") + ".")
     line.append(job)
 
 

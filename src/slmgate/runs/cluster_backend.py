@@ -123,7 +123,9 @@ class _WithLogits(OnCluster):
 def on_cluster(cluster: Cluster, backend: Backend, spec: ModelSpec, place: Place) -> Backend:
     """Servers, commands and recorded outputs are called from this machine, so that no API key goes to the cluster."""
     if not isinstance(backend, Embedded):
-        log.info("--cluster does not apply to the %s backend, which is asked from this machine.", spec.backend)
+        log.info(
+            "--cluster does not apply to the %s backend, so its requests are sent from this machine.", spec.backend
+        )
         return backend
     return (_WithLogits if isinstance(backend, GivesLogits) else OnCluster)(cluster, backend, spec, place)
 

@@ -54,7 +54,7 @@ class Model:
         identity = self.backend.identity()
         if identity.pinned == "unpinned" and not self.spec.unpinned:
             raise UsageError(
-                f"{self.name}: nothing tells which weights it serves. Name them with `weights:` in the config, "
+                f"{self.name}: it does not report which weights it serves. Name them with `weights:` in the config, "
                 "or accept that with `unpinned: true` or --allow-unpinned."
             )
         if identity.pinned == "verified" or identity.attempt:

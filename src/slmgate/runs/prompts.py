@@ -26,7 +26,7 @@ def build_prompting(task: Task, changes: dict[str, Any], changed_at: Place) -> P
     """The task's prompting with the model's overrides. A smoke task ignores the overrides."""
     spec = task.spec if task.spec.smoke or not changes else overridden(task.spec, changes, changed_at)
     if spec.constrain and (task.schema is None or spec.grammar):
-        raise ConfigError(f"{task.place / 'constrain'}: it needs a `schema`, and goes with no `grammar`.")
+        raise ConfigError(f"{task.place / 'constrain'}: it needs a `schema`, and cannot be used with `grammar`.")
     if spec.repeats > 1 and spec.decoding.temperature == 0 and not changes:
         raise ConfigError(f"{task.place / 'repeats'}: greedy outputs do not vary. Set `decoding.temperature`.")
     choosing = build_choosing(task, spec)

@@ -139,7 +139,7 @@ class Scoring:
         own = [SCORE] * (scorer is self._scorers[0]) + [name] * (name not in (None, SCORE))
         names = {detail: [f"{name}.{detail}" if detail in self.metrics else detail] for detail in details}
         if name in self.metrics or name in details:
-            raise ConfigError(f"{scorer.context.place}: the name {name!r} is another metric's.")
+            raise ConfigError(f"{scorer.context.place}: the name {name!r} is already used by another metric.")
         self._names[scorer] = names | {SCORE: list(filter(None, own))}
         self.metrics.update(*self._names[scorer].values())
 

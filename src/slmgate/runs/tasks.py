@@ -45,7 +45,7 @@ def find_suite(config: Config, options: RunOptions) -> SuiteSpec | None:
     if (name := options.get("suite")) is None:
         return None
     if options.get("task") or options.get("data"):
-        raise UsageError("--suite goes with neither --task nor --data.")
+        raise UsageError("--suite cannot be used with --task or --data.")
     if name not in config.suites:
         raise UsageError(f"Unknown suite {name!r}. {suggest(name, config.suites)}")
     return config.suites[name]
@@ -89,7 +89,7 @@ def _specs(config: Config, suite: SuiteSpec | None, options: RunOptions) -> list
     place = config.place / "suites" / str(options.get("suite")) / "tasks" if suite else Place()
     names = suite.tasks if suite else config.tasks if task is None else [task]
     if not names:
-        raise ConfigError(f"{place}: no task to run. Name the work with --suite, --task or --data.")
+        raise ConfigError(f"{place}: no task to run. Choose one with --suite, --task or --data.")
     return [(name, _named(config, name, place)) for name in dict.fromkeys(names)]
 
 

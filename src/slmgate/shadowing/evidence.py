@@ -62,7 +62,7 @@ def evidence_of(standing: Standing, runs: tuple[Run, Run], summary: Shadow) -> E
     others = [test for name in slices if len((test := standing.test(SCORE, name)).inputs)]
     reasons = [*work.notes, *findings(standing, others)]
     if runs[0].id == runs[1].id:
-        message = "The baseline and the candidate are one and the same, so nothing was compared."
+        message = "The baseline and the candidate are the same, so nothing was compared."
         reasons.append(Reason(level="warn", rule="same-run", message=message))
     return Evidence(
         findings=reasons,

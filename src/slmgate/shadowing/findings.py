@@ -169,7 +169,7 @@ def _odd_traffic(standing: Standing) -> Iterator[Reason]:
         )
         yield _reason(standing, "note", "copies", message)
     if len(replies) >= _TELLING and len({reply.form for both in replies for reply in both}) == 1:
-        message = "Both models give one and the same answer to every input. Check that the prompt shows the input."
+        message = "Both models give the same answer to every input. Check that the prompt shows the input."
         yield _reason(standing, "warn", "constant-answer", message)
 
 

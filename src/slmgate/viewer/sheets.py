@@ -103,7 +103,7 @@ class JudgeSheet(Sheet):
 
     def _label(self, row: Values, choice: str, typed: str) -> str:
         if choice not in [one.value for one in self._item("", row).choices]:
-            raise UsageError(f"{choice!r} is no label for this sheet.")
+            raise UsageError(f"{choice!r} is not a valid label for this sheet.")
         return choice
 
     def _status(self, labelled: int, left: int) -> Status:

@@ -51,7 +51,7 @@ def _parsed(cell: str) -> tuple[bool, str, str]:
         return bool(match[1]), match[2], match[3].strip()
     if match and _UNSUPPORTED.fullmatch(match[2]) and (match[3] is not None or "-" in match[2]):
         fix = "Delete it, and grade these rows with a scorer such as `judge` or `python`."
-        raise ValueError(f"promptfoo's assertion {match[2]!r} has no equal among the checks. {fix}")
+        raise ValueError(f"promptfoo's assertion {match[2]!r} has no equivalent check. {fix}")
     return False, "equals", cell
 
 

@@ -105,7 +105,7 @@ def _sampling(pair: Pair) -> Iterator[Reason]:
     sampled = [name for name, temperature in heat.items() if temperature > 0]
     if len(heat) == 2 and len(sampled) == 1:
         message = f"the {sampled[0]} samples at temperature {heat[sampled[0]]:g} and the other side is greedy, "
-        yield task_reason(pair, "warn", "sampling", message + "so the difference is not the models' alone.")
+        yield task_reason(pair, "warn", "sampling", message + "so sampling may explain part of the difference.")
 
 
 @pair_rule("task")
@@ -140,7 +140,7 @@ def _token_limit(pair: Pair) -> Iterator[Reason]:
 @pair_rule("task")
 def _left_out(pair: Pair) -> Iterator[Reason]:
     if names := [metric for metric in pair.metrics if metric not in pair.columns and metric not in pair.corpus_values]:
-        message = f"not compared, for lack of one side or of a scale (`gate.ranges`): {some(names)}."
+        message = f"not compared, because one side or the scale (`gate.ranges`) is missing: {some(names)}."
         yield task_reason(pair, "note", "left-out", message)
 
 
