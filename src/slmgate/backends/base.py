@@ -80,9 +80,9 @@ class RenderedPrompt(Struct, frozen=True):
 
 
 class Timing(Struct, frozen=True):
-    """One request, timed from when it was sent. `cached_tokens` of the prompt were not computed again.
+    """One request, timed from when it was sent. `cached_tokens` of the prompt came from the cache.
 
-    `peak_memory_bytes` is for a runtime whose process we cannot see.
+    `peak_memory_bytes` is for a runtime whose process is not on this machine.
     """
 
     first_token_seconds: float

@@ -1,4 +1,4 @@
-"""Tells whether a recorded output answers the question that the dataset has under its id."""
+"""Checks whether a recorded output answers the question that the dataset has under its id."""
 
 import re
 import unicodedata

@@ -26,7 +26,7 @@ class ChooseSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class ConfidenceSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Measures how well the probability of an answer tells whether it is right.
+    """Measures how well the probability of an answer predicts whether it is right.
 
     Attributes:
         threshold: The lowest confidence at which the product uses an answer.

@@ -72,7 +72,7 @@ def _options(example: Example) -> Options:
 
 
 def lettered_options(example: Example) -> str:
-    """The options as a prompt shows them, one to a line."""
+    """The options as a prompt shows them, one per line."""
     return "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, options_of(example), strict=False))
 
 

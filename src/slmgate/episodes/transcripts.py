@@ -59,7 +59,7 @@ def first_difference(old: Sequence[Step], new: Sequence[Step]) -> int | None:
 
 
 def transcript(steps: Sequence[Step], start: int = 0) -> str:
-    """The steps from an index on, one to a line."""
+    """The steps from an index on, one per line."""
     lines = []
     for number, step in enumerate(steps[start:], start + 1):
         calls = [

@@ -1,4 +1,4 @@
-"""Tells two functions apart, even if they have the same name."""
+"""Hashes a function, so that two functions with the same name can be distinguished."""
 
 import dataclasses
 import functools

@@ -28,7 +28,7 @@ _EXPLAINED = ("critical-regression", "collapse", "slice-regression", "regression
 def decide(
     evidence: Evidence, policy: Policy, *, waivers: Sequence[Waiver] = (), show_heldout: bool = False
 ) -> Decision:
-    """Tests every row, applies every rule, and rules on the gravest finding.
+    """Tests every row, applies every rule, and decides by the most serious finding.
 
     Args:
         evidence: What the checks have gathered.
@@ -74,9 +74,9 @@ def decide(
 
 
 def ruling(reasons: Iterable[Reason]) -> Ruling:
-    """The gravest level among the reasons. Notes alone make a pass."""
-    gravest: Level = min((reason.level for reason in reasons), key=_PRECEDENCE.index, default="note")
-    return "pass" if gravest == "note" else gravest
+    """The most serious level among the reasons. Notes alone make a pass."""
+    worst: Level = min((reason.level for reason in reasons), key=_PRECEDENCE.index, default="note")
+    return "pass" if worst == "note" else worst
 
 
 def _without_repeats(reasons: list[Reason]) -> list[Reason]:

@@ -22,7 +22,7 @@ SIGNIFICANT = 0.025  # One side of a 95% interval.
 class RowResult(NamedTuple):
     """A row, with the extra values that the rules need.
 
-    `drop`, `sign_p` and `p_drop` take every missing score in the candidate's favour; `worst` takes it against.
+    `drop`, `sign_p` and `p_drop` count missing scores in the candidate's favour. `worst` counts them against it.
     `units` counts the independent examples or clusters, and `effect` is the design effect of the clusters.
     """
 

@@ -21,7 +21,7 @@ def decisions(*, model: str | None = None, last: int | None = None, config: str 
 
     Args:
         model: Only the decisions on candidates with this name. `*` matches any text.
-        last: Only the newest so many.
+        last: Keep only this many of the newest.
         config: The config file, if it is not slmgate.yaml in this folder or above.
 
     Example:

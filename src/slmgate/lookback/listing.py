@@ -31,7 +31,7 @@ def list_runs(
         task: Only the runs of this task.
         dataset: Only the runs on this dataset.
         since: Only the runs from this date or time on, in ISO 8601.
-        last: Only the newest so many.
+        last: Keep only this many of the newest.
         config: The config file, if it is not slmgate.yaml in this folder or above.
 
     Example:

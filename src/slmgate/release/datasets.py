@@ -233,7 +233,7 @@ def _slice_size(name: str, dev: int, heldout: int) -> SliceSize:
 def data_diff(
     before: PathLike, after: PathLike | None = None, *, show_heldout: bool = False, config: PathLike | None = None
 ) -> Diff:
-    """Tells what changed from one dataset or file to another.
+    """Reports what changed from one dataset or file to another.
 
     Args:
         before: A dataset or a file. If it is the only one, it is compared with the version before it.

@@ -38,7 +38,7 @@ def plan(
     cluster_key: str | None = None,
     **options: Unpack[RunOptions],
 ) -> Plan:
-    """Tells which drops the gate can detect, and how many more labels each slice needs.
+    """Reports which drops the gate can detect, and how many more labels each slice needs.
 
     The slices come from two results, from `sizes`, or else from the work that the options name.
 

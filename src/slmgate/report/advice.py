@@ -52,11 +52,11 @@ _BY_LEVEL = {
 
 
 def next_step(decision: Decision) -> str | None:
-    """What to do about the gravest reason. A pass needs nothing."""
+    """What to do about the most serious reason. A pass needs nothing."""
     if step := shadow_step(decision):
         return step
-    gravest = [reason for reason in decision.reasons if reason.level == decision.decision and not reason.waiver]
-    return next((_NEXT_STEPS[r.rule] for r in gravest if r.rule in _NEXT_STEPS), _BY_LEVEL.get(decision.decision))
+    deciding = [reason for reason in decision.reasons if reason.level == decision.decision and not reason.waiver]
+    return next((_NEXT_STEPS[r.rule] for r in deciding if r.rule in _NEXT_STEPS), _BY_LEVEL.get(decision.decision))
 
 
 def terms_in(rows: Iterable[Row]) -> dict[str, str]:

@@ -14,7 +14,7 @@ _MOST_NAMED = 4
 
 
 def by_cause(reasons: Sequence[Reason], rows: Sequence[Row]) -> list[Reason]:
-    """Folds each reason into a broader one that is as grave and describes the same drop. `reasons` come gravest first.
+    """Merges each reason into a broader, equally serious one about the same drop. `reasons` come most serious first.
 
     A slice that fell further than its task did keeps its own reason.
     """

@@ -113,10 +113,10 @@ def telling_rows(decision: Decision, limit: int) -> list[Row]:
 
 
 def leading_rows(decision: Decision, limit: int) -> list[Row]:
-    """The overall scores of the `limit` tasks with the gravest reasons."""
-    gravest = {reason.task: _LEVELS.index(reason.level) for reason in reversed(decision.reasons)}
+    """The overall scores of the `limit` tasks with the most serious reasons."""
+    worst_level = {reason.task: _LEVELS.index(reason.level) for reason in reversed(decision.reasons)}
     rows = filter(leads, decision.rows)
-    return sorted(rows, key=lambda row: gravest.get(row.task, len(_LEVELS)))[:limit]
+    return sorted(rows, key=lambda row: worst_level.get(row.task, len(_LEVELS)))[:limit]
 
 
 def inverted_metrics(decision: Decision) -> set[tuple[str, str]]:

@@ -51,8 +51,8 @@ class Reason(Struct, frozen=True, kw_only=True):
 class Row(Struct, frozen=True, kw_only=True):
     """One task, metric and slice. `delta` is candidate minus baseline.
 
-    `p` is the one-sided p-value of a drop, which Holm's correction takes; `mcnemar_p` is exact and two-sided.
-    `n` includes the `missing` pairs: the means leave them out, and the interval holds whatever their scores are.
+    `p` is the one-sided p-value of a drop, used in Holm's correction. `mcnemar_p` is exact and two-sided.
+    `n` includes the `missing` pairs. The means leave them out, and the interval covers any scores they could have.
     """
 
     task: str

@@ -41,7 +41,7 @@ class QueryResult(Result, frozen=True, kw_only=True):
 class Point(Struct, frozen=True, kw_only=True):
     """A metric's mean in one run, over `n` scored examples; `missing` more have no score.
 
-    `change` pairs it with the task's last run before it that has a value, where the two can be compared.
+    `change` compares it with the task's previous run that has a value, if the two can be compared.
     `output` is that of the one example, if one was asked for.
     """
 

@@ -42,9 +42,10 @@ class PassRate(Struct, frozen=True, kw_only=True):
 class Calibration(Accord, frozen=True, kw_only=True):
     """The top-level figures are for the first order. `combined` counts a contradiction as a tie, as a gate does.
 
-    `position_bias` is the share of picks that went to the answer shown first; `length_bias`, the share of the
-    judge's errors that favour length. Both are 0.5 without bias. `key` names the exact judge, which `pinned`
-    describes; verdicts read from a file have neither. `refusal` says why the judge may not gate.
+    `position_bias` is the share of picks that went to the answer shown first.
+    `length_bias` is the share of the judge's errors that favour length. Both are 0.5 without bias.
+    `key` identifies the exact judge and `pinned` describes it. Verdicts read from a file have neither.
+    `refusal` says why the judge may not gate.
     """
 
     format: int = 1

@@ -24,7 +24,7 @@ class PromotedScore(Struct, frozen=True, kw_only=True):
 class Lock(Result, frozen=True, kw_only=True):
     """The promoted baseline. `fingerprint` covers its weights, template and own settings, on any machine.
 
-    `settings` open it again if the config no longer does. A server has none here, since they may hold a key.
+    `settings` can reopen it if the config no longer has it. A server has none here, since they may hold a key.
     `files_fingerprint` covers only the files, and shows that `settings` still lead to them.
     `promptings` are the prompts that it was promoted with, and `scores` those of every baseline so far, oldest first.
     `decisions` are the ids of the decisions that allowed the promotion, and `waivers` what they accepted.

@@ -8,9 +8,10 @@ from slmgate.results.base import Result
 class SlicePlan(Struct, frozen=True, kw_only=True):
     """`churn` is the share of examples that change between two equally good models. None means "no size is enough".
 
-    `chance_of_missing` is that a true `drop` in this slice alone is not found: a block if it is critical, else a
-    regression. `labels_to_detect` more labels find it four times in five; `labels_to_rule_out` more let an equal
-    model rule out `max_drop`. A shadow proves the same on `shadow_inputs` unlabelled inputs with about
+    `chance_of_missing` is the chance that a true `drop` in this slice alone gives no block (for a critical slice)
+    or no regression (for any other). `labels_to_detect` more labels would find that drop 80% of the time.
+    `labels_to_rule_out` more would let an equally good model rule out `max_drop`.
+    A shadow proves the same on `shadow_inputs` unlabelled inputs with about
     `shadow_labels` labels, and with more if the answers also differ where both are wrong.
     """
 

@@ -40,7 +40,7 @@ class Project:
     """A config, a store and the work to run, from files or from Python values, for several calls.
 
     The config is read and rows are copied once, when the project is made. Each call looks at the models and the data
-    files afresh, and unloads the models when it ends. So a model may change between calls, and nothing needs closing.
+    files again, and unloads the models when it ends. So a model may change between calls, and nothing needs closing.
 
     Args:
         options: The options as one mapping.
@@ -75,7 +75,7 @@ class Project:
         return run(*models, **self._overridden(arguments))
 
     def plan(self, **arguments: Any) -> "Plan":
-        """Tells which drops the work can detect. It takes the arguments of `slmgate.plan`."""
+        """Reports which drops the work can detect. It takes the arguments of `slmgate.plan`."""
         from slmgate.release.plan import plan
 
         return plan(**self._overridden(arguments))

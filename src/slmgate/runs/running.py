@@ -16,7 +16,7 @@ from slmgate.runs.tasks import Task
 
 
 def run_task(model: Model, task: Task, scoring: Scoring) -> Run:
-    """Generates the outputs that the store lacks, and scores all of them afresh."""
+    """Generates the outputs that the store lacks, and scores all of them again."""
     prompting, generated_before = model.prompting(task), model.generated
     outcomes = run_examples(model, prompting, task, scoring, task.examples)
     if cuts := describe_cuts(generation for outcome in outcomes for generation in outcome.generations):

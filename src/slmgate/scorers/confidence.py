@@ -16,7 +16,7 @@ _LOWEST_LOG_PROBABILITY = -20.0  # One example that is almost impossible must no
 
 
 class Derived(Scorer):
-    """A scorer that runs after the main one, and is told its score."""
+    """A scorer that runs after the main one, and receives its score."""
 
     def derive(self, example: Example, answer: Answer | None, right: float) -> Score | Unscored | None:
         """The score of one answer, or None if this scorer does not apply to it.

@@ -14,7 +14,7 @@ from slmgate.shadowing.standing import Standing, Test
 from slmgate.stats.sequential import PASS_ALPHA
 
 _DOMINANT_SHARE = 0.25
-_TELLING = 20  # so many inputs or labels, all alike, are no coincidence
+_TOO_MANY_ALIKE = 20  # This many identical inputs or labels are not a coincidence.
 
 
 def findings(standing: Standing, others: list[Test]) -> list[Reason]:
@@ -135,7 +135,9 @@ def _idle_labels(standing: Standing) -> Iterator[Reason]:
     """Labels in another spelling than the answers would turn every loss into a tie."""
     visit = standing.visit
     labelled = [(number, gain) for number, gain in visit.gains.items() if gain.labelled]
-    if len(labelled) >= _TELLING and all(gain.scores == (0, 0) and gain.expected is not None for _, gain in labelled):
+    if len(labelled) >= _TOO_MANY_ALIKE and all(
+        gain.scores == (0, 0) and gain.expected is not None for _, gain in labelled
+    ):
         number, gain = labelled[0]
         message = (
             f"None of the {len(labelled):,} labels matches either model's answer. The first is {gain.expected!r}, for "
@@ -162,13 +164,13 @@ def _odd_traffic(standing: Standing) -> Iterator[Reason]:
         )
         yield _reason(standing, "note", "copies", message)
     top = int(traffic.repeats.argmax())
-    if traffic.size >= _TELLING and (share := traffic.repeats[top] / traffic.size) >= _DOMINANT_SHARE:
+    if traffic.size >= _TOO_MANY_ALIKE and (share := traffic.repeats[top] / traffic.size) >= _DOMINANT_SHARE:
         message = (
             f"The input {traffic.examples[top].id!r} is {share:.0%} of the traffic, and has that weight in the "
             "verdict. If it is a health check or a test, take it out of the log."
         )
         yield _reason(standing, "note", "copies", message)
-    if len(replies) >= _TELLING and len({reply.form for both in replies for reply in both}) == 1:
+    if len(replies) >= _TOO_MANY_ALIKE and len({reply.form for both in replies for reply in both}) == 1:
         message = "Both models give the same answer to every input. Check that the prompt shows the input."
         yield _reason(standing, "warn", "constant-answer", message)
 

@@ -19,7 +19,7 @@ _PLAUSIBLE = (-1.28, -0.52, 0.0, 0.52, 1.28)  # equally likely errors of an esti
 
 
 def block_alpha(max_false_block: float, others: int | None = None) -> float:
-    """The chance of a false block for the overall score, or for one of so many `others` critical rows."""
+    """The chance of a false block for the overall score, or for one critical row when there are `others` of them."""
     share = OVERALL_SHARE if others is None else (1 - OVERALL_SHARE) / others
     return min(max_false_block * share, 2 * PASS_ALPHA)
 

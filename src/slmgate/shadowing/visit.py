@@ -65,7 +65,7 @@ class Visit:
         return any(reply.generation.failed for reply in self.replies[number])
 
     def use(self, labels: dict[str, list[Label]]) -> None:
-        """Grades afresh every input whose labels have changed."""
+        """Regrades every input whose labels have changed."""
         before, self._labels = self._labels, labels
         for key in before.keys() | labels.keys():
             number = self.work.traffic.by_key.get(key, -1)

@@ -12,7 +12,7 @@ _POOL = 2_000
 def resampled_sums(values: Floats, seed: int) -> Floats:
     """The sums of resamples of `values`. With one seed, arrays of one length are resampled at the same places.
 
-    A long resample is put together from blocks, each picked from a pool of its own. Its draws are still independent
+    A long resample is assembled from blocks, each picked from a separate pool. Its draws are still independent
     and uniform, but resamples share blocks, which saves four fifths of the work.
     """
     rng = np.random.default_rng(seed)

@@ -36,7 +36,7 @@ def examples_to_confirm(churn: float, drop: float) -> int | None:
 
 
 def _interval(n: int, churn: float, drop: float, rounding: float) -> tuple[float, float]:
-    """Real counts are whole numbers. `rounding` adds so many losses, and takes as many gains away."""
+    """Real counts are whole numbers. `rounding` is added to the losses and subtracted from the gains."""
     gain = max(churn - drop, 0) / 2
     return tango(min(max(n * (gain + drop) + rounding, 0), n), max(n * gain - rounding, 0), n)
 

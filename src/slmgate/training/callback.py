@@ -63,7 +63,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
         trainer: The trainer. Add the callback to it with `trainer.add_callback`.
         baseline: Any model that `gate` takes. It is run once. The default is the promoted model, else the config's
             `gate.baseline`, else the trainer's model as it is before the first step.
-        every: Also gate after each so many steps. This needs no `eval_dataset`.
+        every: Also gate every this many steps. This needs no `eval_dataset`.
         stop_after: Stop the training after this many blocks with no pass between them. By default it never stops.
         save_best: Whether to save the passing model with the highest score, as `passing-STEP` in the output folder.
         training_data: The files or rows to check for overlap. The default is the trainer's training set, and an
