@@ -108,6 +108,6 @@ def _wait_for_port(child: ChildProcess, port: int, timeout: float) -> None:
             if probe.connect_ex((HOST, port)) == 0:
                 return
         if time.monotonic() > deadline:
-            raise BackendError(f"it did not start to listen in {timeout:g} s.")
+            raise BackendError(f"it did not start listening within {timeout:g} s.")
         time.sleep(_POLL_SECONDS)
     raise BackendError(f"it ended with status {child.process.returncode}.")
