@@ -15,6 +15,7 @@ import slmgate
 from slmgate.errors import UsageError
 
 N = 40
+STRICT, LOOSE = 0.02, 0.9
 NAMES = ("a", "b", "c")
 MODELS = st.sampled_from(NAMES)
 SEEN = Counter()
@@ -30,7 +31,7 @@ class Team(RuleBasedStateMachine):
         self.config = self.root / "slmgate.yaml"
         self.models = {"a": (2, 0, "Answer."), "b": (0, 1, "Answer."), "c": (12, 2, "Answer.")}
         self.editions, self.promoted = len(NAMES), None
-        self.gates, self.waived = [], set()
+        self.gates, self.waived, self.max_drop = [], set(), STRICT
         self.write("data.jsonl", [{"id": f"e{n}", "input": f"question {n}", "expected": "yes"} for n in range(N)])
         self.save()
 
@@ -46,7 +47,8 @@ class Team(RuleBasedStateMachine):
             models[name] = {"source": f"{edition}.jsonl", "tasks": {"t": {"system": prompt}}}
             rows = [{"id": f"e{n}", "output": "no" if n < wrong else "yes", "edition": edition} for n in range(N)]
             self.write(models[name]["source"], rows)
-        sections = {"models": models, "tasks": {"t": {"data": "data.jsonl"}}, "gate": {"baseline": "a", "min_slice": 9}}
+        policy = {"baseline": "a", "min_slice": 9, "max_drop": self.max_drop}
+        sections = {"models": models, "tasks": {"t": {"data": "data.jsonl"}}, "gate": policy}
         self.config.write_text(yaml.safe_dump(sections))
 
     @property
@@ -69,6 +71,14 @@ class Team(RuleBasedStateMachine):
         decision = slmgate.gate(name, baseline, limit=limit, config=self.config)
         against = self.models[baseline] if baseline else self.baseline
         self.gates.append((self.models[name], against, limit, decision))
+
+    @rule(name=MODELS)
+    def gate_under_a_policy_that_is_then_restored(self, name):
+        self.max_drop = LOOSE
+        self.save()
+        slmgate.gate(name, config=self.config)
+        self.max_drop = STRICT
+        self.save()
 
     @rule(name=MODELS)
     def waive(self, name):

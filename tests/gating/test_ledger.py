@@ -86,7 +86,7 @@ def test_a_pass_lapses_when_the_baseline_is_replaced(team):
 def test_a_pass_lapses_when_the_data_or_the_policy_changes(team):
     slmgate.gate("good")
     team.write(gate={"baseline": "prod", "strict": True})
-    refused("good", "the policy or the scorers have changed")
+    refused("good", "under another policy")
     slmgate.gate("good")
     team.examples[0]["slices"].append("incident")
     team.write()

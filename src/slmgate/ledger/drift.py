@@ -83,9 +83,8 @@ def _on_todays_examples(project: Project, task: Task, old: Run, run: Run) -> Run
     assert old.manifest and run.manifest
     today = {outcome.example.id: outcome.example for outcome in run.outcomes}
     kept = [o for o in old.outcomes if o.example.id in today and today[o.example.id].input == o.example.input]
-    if old.manifest.dataset_sha256 != run.manifest.dataset_sha256 or scorers_of(old.manifest) != scorers_of(
-        run.manifest
-    ):
+    same_scorers = scorers_of(old.manifest.scorers) == scorers_of(run.manifest.scorers)
+    if not (same_scorers and old.manifest.dataset_sha256 == run.manifest.dataset_sha256):
         kept = project.scoring(task).outcomes([today[o.example.id] for o in kept], [o.generations for o in kept])
     return replace(old, outcomes=[outcome for outcome in kept if SCORE in outcome.scores])
 

@@ -70,6 +70,7 @@ def _converted(
         terms=None,
         work={"task": task},
         whole=bool(manifest and manifest.selection.limit is None),
+        shortened=bool(manifest and manifest.selection.limit == gated.n),
     )
     entry = Entry(
         id=id,

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from slmgate.config.arguments import verb
 from slmgate.errors import UsageError
 from slmgate.ledger.candidate import Candidate
-from slmgate.ledger.fingerprints import files_fingerprint, fingerprint, fingerprints, own_options, terms_of
+from slmgate.ledger.fingerprints import files_fingerprint, fingerprint, fingerprints, own_options
 from slmgate.ledger.lock import LOCK_NAME, promoted_score, write_json
-from slmgate.progress import log
+from slmgate.ledger.passes import passing_entries
 from slmgate.records import OVERALL, SCORE, Prompting
 from slmgate.results.ledger import Entry
 from slmgate.results.lock import Lock, PromotedScore
@@ -22,8 +22,6 @@ from slmgate.runs.model import Model
 from slmgate.runs.options import ModelLike, RunOptions
 from slmgate.runs.project import Project
 from slmgate.runs.running import now
-
-_PROVING_COMMANDS = ("gate", "shadow")
 
 
 @verb
@@ -47,7 +45,7 @@ def promote(model: ModelLike, *, config: str | Path | None = None) -> Lock:
         if candidate.lock and _is_promoted_already(candidate, candidate.lock):
             return candidate.lock
         _refuse_standing(candidate)
-        lock = _lock(candidate, _passes(candidate))
+        lock = _lock(candidate, passing_entries(candidate))
         write_json(project.config.root / LOCK_NAME, lock)
         return lock
 
@@ -77,57 +75,6 @@ def _refuse_standing(candidate: Candidate) -> None:
                 f"{candidate.model.name} cannot be promoted: its {entry.command} against {entry.baseline} ended in "
                 f"{reason.level!r} (decision {entry.id}). {reason.message} {remedy}"
             )
-
-
-def _passes(candidate: Candidate) -> dict[str, Entry]:
-    """For each task, the latest entry that allows the promotion. Raises if a task that needs one has none."""
-    passes: dict[str, Entry] = {}
-    objections: dict[str, str] = {}
-    for entry in candidate.entries:
-        for name in entry.tasks if entry.command in _PROVING_COMMANDS else ():
-            if objection := _objection(candidate, entry, name):
-                objections[name] = objection
-            else:
-                passes[name] = entry
-    model, configured = candidate.model.name, candidate.project.config.tasks
-    if not (passes or objections):
-        raise UsageError(f"{model}, as it is now, has not been gated. Run `slmgate gate` on it first.")
-    promoted_on = (
-        {one.task for one in candidate.lock.scores if one.run in candidate.lock.runs} if candidate.lock else ()
-    )
-    for name in promoted_on:
-        objections.setdefault(name, "the baseline was promoted on this task, and this model has not been gated on it")
-    for name, objection in objections.items():
-        if name not in passes and (name in configured or not passes):
-            raise UsageError(f"{model} cannot be promoted. On {name}, {objection}. Run `slmgate gate` on it again.")
-    real = {name for name, spec in configured.items() if not spec.smoke}
-    if real and real.isdisjoint(passes):
-        raise UsageError(f"{model} has not been gated on any of the config's tasks. Run `slmgate gate` on it first.")
-    if ungated := sorted(real - passes.keys()):
-        log.warning("%s was not gated on %s.", model, ", ".join(ungated))
-    return passes
-
-
-def _objection(candidate: Candidate, entry: Entry, name: str) -> str | None:
-    """Why this task of this entry does not show that the model, as it is now, may replace the baseline."""
-    gated = entry.tasks[name]
-    task = candidate.task_now(gated)
-    if gated.overridden or (name in candidate.project.config.tasks and gated.work and "task" not in gated.work):
-        return "it was gated with --data, --scorer or --max-tokens in place of the task's own"
-    if not candidate.has_same_prompt(gated):
-        return "its prompt, few-shot examples or decoding have changed since it was gated"
-    if not candidate.is_against_baseline(entry, name):
-        return f"it was gated against {entry.baseline}, which is not the current baseline"
-    if gated.shortened and not entry.proven:
-        return f"it was gated on only {gated.n:,} examples, which do not rule out a drop"
-    if any(reason.level == "inconclusive" and reason.task in (None, name) for reason in entry.reasons):
-        return f"its {entry.command} was inconclusive"
-    if task and entry.command == "gate" and task.dataset.sha256 != gated.dataset_sha256:
-        return "the dataset has changed since it was gated"
-    configured = name in candidate.project.config.tasks
-    if task and configured and gated.terms not in (None, terms_of(task)):
-        return "the policy or the scorers have changed since it was gated"
-    return None
 
 
 def _lock(candidate: Candidate, passes: dict[str, Entry]) -> Lock:

@@ -8,12 +8,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
+from slmgate.data.variants import originals
 from slmgate.gating.decide import decide, sides_of
 from slmgate.gating.evidence import Evidence
+from slmgate.gating.pairs import Pair
 from slmgate.gating.waivers import finding_key
 from slmgate.gating.wording import count
 from slmgate.ledger.drift import changed_baseline, drift
-from slmgate.ledger.fingerprints import fingerprint, fingerprints, scorers_of, terms_of
+from slmgate.ledger.fingerprints import declared_address, fingerprint, fingerprints, policy_hash, scorers_of, terms_of
 from slmgate.ledger.lock import read_lock
 from slmgate.ledger.reading import entries
 from slmgate.ledger.standing import DEVICE_COMMANDS, Refusal, same_baseline, same_prompts, standing_refusals
@@ -56,8 +58,10 @@ def record(
         show_heldout: Whether the decision may quote held-out examples.
     """
     lock = read_lock(project)
-    is_promoted = lock and lock.fingerprint in fingerprints(baseline)
+    # The source of a run id or a pack is its first run.
+    is_promoted = lock and (lock.fingerprint in fingerprints(baseline) or baseline.spec.source in lock.runs)
     by_name = {task.name: task for task in tasks}
+    pairs = {pair.task: pair for pair in evidence.main_pairs}
     old, new = sides_of(evidence)
     entry = Entry(
         id="",
@@ -69,12 +73,11 @@ def record(
         candidate_fingerprint=fingerprint(candidate),
         baseline_fingerprint=lock.fingerprint if lock and is_promoted else fingerprint(baseline),
         tasks={
-            name: _gated(
-                project, by_name.get(name), manifest, old.manifests.get(name), _policy_of(evidence, name), terms
-            )
+            name: _gated(project, command, by_name.get(name), manifest, old.manifests.get(name), pairs.get(name), terms)
             for name, manifest in new.manifests.items()
         },
         flags=digest([policy.critical, [pair.blocking for pair in evidence.main_pairs if pair.blocking][:1]])[:16],
+        address=declared_address(candidate),
     )
     if drawn_from is not None:
         whole = partial(
@@ -95,12 +98,14 @@ def record(
     return decision
 
 
-def _policy_of(evidence: Evidence, task: str) -> Policy | None:
-    return next((pair.policy for pair in evidence.main_pairs if pair.task == task), None)
-
-
 def _gated(
-    project: Project, task: Task | None, new: Manifest, old: Manifest | None, policy: Policy | None, terms: object
+    project: Project,
+    command: str,
+    task: Task | None,
+    new: Manifest,
+    old: Manifest | None,
+    pair: Pair | None,
+    terms: object,
 ) -> GatedTask:
     selection = new.selection
     gated = GatedTask(
@@ -108,11 +113,11 @@ def _gated(
         baseline_run=old.run_id if old else None,
         dataset_sha256=new.dataset_sha256,
         split=selection.split,
-        n=selection.n,
+        n=len(originals(pair.candidate.outcomes)) if pair else selection.n,
         prompting=new.prompting.sha256,
         baseline_prompting=old.prompting.sha256 if old else None,
-        scorers=scorers_of(new),
-        terms=digest([policy and replace(policy, seed=0), terms])[:16],
+        scorers=scorers_of(new.scorers),
+        terms=digest([pair and replace(pair.policy, seed=0), terms])[:16],
         work=None,
         whole=selection.limit is None,
     )
@@ -127,6 +132,7 @@ def _gated(
     return replace(
         gated,
         terms=terms_of(task, terms),
+        policy=policy_hash(project.config, command, task),
         work={"task": task.name} if configured else _data_options(project),
         overridden=configured and any(options.get(flag) is not None for flag in ("data", "scorer", "max_tokens")),
         whole=whole,

@@ -4,7 +4,7 @@ A block stands until a later decision on the same test lifts it with more exampl
 policy. Trying again does not lift it. An inconclusive decision stands until the same test is completed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +14,8 @@ from slmgate.results.decision import Reason
 from slmgate.results.ledger import Entry, GatedTask
 
 DEVICE_COMMANDS = ("device", "sweep")
+LOGGED = "logged"
+"""The name and the fingerprint of a baseline that is production's own answers in a log."""
 
 # A sweep measures less than the device lane, so it cannot lift what that found.
 _LIFTED_BY = {"gate": ("gate", "canary"), "canary": ("gate", "canary"), "sweep": DEVICE_COMMANDS}
@@ -32,17 +34,25 @@ class Refusal(NamedTuple):
         return {name: tasks[name]} if name in tasks else tasks
 
 
-def standing_refusals(entries: Sequence[Entry]) -> Iterator[Refusal]:
+def standing_refusals(
+    entries: Sequence[Entry], is_outdated: Callable[[Entry, str], object] = lambda entry, task: False
+) -> Iterator[Refusal]:
     """The refusals that no later entry lifts. A waived block is among them, since its waiver may be withdrawn.
 
     Args:
         entries: One candidate's entries, oldest first.
+        is_outdated: Whether the config has changed a task since an entry was made. A change that was undone again
+            does not lift a refusal that holds for today's config.
     """
     for place, entry in enumerate(entries):
         for reason in entry.reasons:
             refusal = Refusal(entry, as_found(reason))
-            refuses = refusal.reason.level in ("block", "inconclusive") and not reason.standing
-            if refuses and not _is_lifted(refusal, entries[place + 1 :]):
+            if refusal.reason.level not in ("block", "inconclusive") or reason.standing:
+                continue
+            repeats = [later for later in entries[place + 1 :] if _repeats_test(later, refusal)]
+            if repeats and not any(is_outdated(entry, name) for name in refusal.tasks):
+                repeats = [later for later in repeats if not any(is_outdated(later, name) for name in refusal.tasks)]
+            if not _is_lifted(refusal, repeats):
                 yield refusal
 
 
@@ -53,11 +63,10 @@ def as_found(reason: Reason) -> Reason:
     return replace(reason, level="block", message=reason.message.partition(WAIVED_BY)[0], waiver=None)
 
 
-def _is_lifted(refusal: Refusal, later: Sequence[Entry]) -> bool:
-    repeats = [entry for entry in later if _repeats_test(entry, refusal)]
+def _is_lifted(refusal: Refusal, repeats: Sequence[Entry]) -> bool:
     if refusal.reason.level == "inconclusive":
         return bool(repeats)
-    complete = [entry for entry in repeats if not _lacks_scores(entry, refusal)]
+    complete = [entry for entry in repeats if not _is_unfinished(entry, refusal)]
     if any(_has_new_examples(entry.tasks[name], old) for entry in complete for name, old in refusal.tasks.items()):
         return True
     # Only the latest policy counts: one that was loosened and then restored has not changed.
@@ -108,8 +117,12 @@ def _has_new_examples(new: GatedTask, old: GatedTask) -> bool:
     return new.n > old.n or new.dataset_sha256 != old.dataset_sha256
 
 
-def _lacks_scores(entry: Entry, refusal: Refusal) -> bool:
-    return any(reason.rule == "missing-scores" and reason.task in refusal.tasks for reason in entry.reasons)
+def _is_unfinished(entry: Entry, refusal: Refusal) -> bool:
+    """Whether scores are missing, or it is a shadow that has not reached its verdict."""
+    own = [reason for reason in entry.reasons if reason.task in refusal.tasks]
+    return any(
+        reason.rule == "missing-scores" or (entry.command, reason.level) == ("shadow", "inconclusive") for reason in own
+    )
 
 
 def _terms(task: GatedTask) -> tuple[str | None, ...]:

@@ -88,10 +88,14 @@ def _chosen(candidate: Candidate, wanted: dict[str, str | None]) -> Refusal:
         listed = "".join(dict.fromkeys(f"\n  {_flags(one)}" for one in fitting or blocks))
         raise UsageError(f"{problem}. Choose from:{listed}")
     chosen = max(reversed(fitting), key=lambda one: (one.reason.amount or 0, len(one.reason.examples)))
-    if chosen.entry.stopped:
-        raise UsageError(
-            f"The gate of {name} stopped before its end, so the full damage is unknown. Complete it first."
+    completed = any(one.command == chosen.entry.command and not one.stopped for one in candidate.entries)
+    if chosen.entry.stopped and not completed:
+        remedy = (
+            "Gate it on its other tasks first, with --task."
+            if all(task.smoke for task in chosen.entry.tasks.values())
+            else "Complete it first, without --early-stop or --early-pass."
         )
+        raise UsageError(f"The gate of {name} stopped before its end, so the full damage is unknown. {remedy}")
     return chosen
 
 

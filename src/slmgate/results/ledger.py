@@ -10,9 +10,10 @@ from slmgate.results.decision import Reason, Ruling
 
 
 class GatedTask(Struct, frozen=True, kw_only=True):
-    """One task of a decision. Hashes stand for the prompts, the scorers and the policy (`terms`).
+    """One task of a decision. Hashes stand for the prompts, the scorers and all that judged it (`terms`).
 
     `work` holds the options that find the task again, or is None if nothing can.
+    `n` leaves out variants. `policy` is a hash of the policy alone, with the budgets for a device's decision.
     `overridden` says that flags replaced a part of a configured task, such as its scorer.
     `whole` says that every example of the split was run, and `shortened` that --limit or an early stop left out
     examples that the suite has. `terms` is None for a decision of format 1, which did not record its policy.
@@ -28,6 +29,7 @@ class GatedTask(Struct, frozen=True, kw_only=True):
     scorers: str | None
     terms: str | None
     work: dict[str, Any] | None
+    policy: str | None = None
     overridden: bool = False
     whole: bool = True
     shortened: bool = False
@@ -42,6 +44,7 @@ class Entry(Struct, frozen=True, kw_only=True):
 
     `candidate` and `baseline` are names, and the fingerprints say which models they were.
     `reasons` are those above a note. `flags` is a hash of what the command line added to the policy.
+    `address` is a hash of where the candidate was reached, if its weights were only declared.
     `stopped` says that the work ended at the smoke test, or early.
     """
 
@@ -58,6 +61,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     open_drop: float | None = None
     proven: bool = False
     flags: str | None = None
+    address: str | None = None
     stopped: bool = False
     shows_heldout: bool = False
 

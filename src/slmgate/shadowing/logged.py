@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 from slmgate.backends.base import Answers, BackendSettings
 from slmgate.config.spec import ModelSpec
 from slmgate.data.examples import spelled
+from slmgate.ledger.standing import LOGGED as LOGGED
 from slmgate.records import Generation, Identity, Request, digest
 from slmgate.runs.model import Model
 from slmgate.runs.project import Project
 from slmgate.settings import Place
 from slmgate.shadowing.traffic import Traffic
-
-LOGGED = "logged"
 
 
 class _Logged:
