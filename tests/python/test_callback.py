@@ -117,4 +117,4 @@ def test_a_short_form_of_the_example(shared, project, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["finetune.py", str(project), "1"])
     (gated,) = runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune.py"))["gate"].history
     assert {row.slice: row.n for row in gated.decision.rows}["category:age_limit"] == 2
-    assert "model.adapter_sha256" in {difference.key for difference in gated.decision.differences}
+    assert gated.decision.candidate.manifests["data"].model.adapter_sha256
