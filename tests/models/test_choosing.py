@@ -108,6 +108,17 @@ def test_a_scorer_gets_the_probabilities_and_a_gate_never_rests_on_the_golds(mod
         slmgate.gate(new, old, policy={"metrics": ["gold_probability"]})
 
 
+@pytest.mark.weights
+def test_a_choice_against_a_generated_answer_draws_a_warning(model, jsonl, configure):
+    jsonl("data.jsonl", LABELLED)
+    jsonl("old.jsonl", [{"id": row["id"], "output": row["expected"]} for row in LABELLED])
+    old = {"source": "old.jsonl", "tasks": {"t": {"choose": None}}}
+    configure(models={"old": old}, tasks={"t": {"data": "data.jsonl", "choose": "labels"}})
+    decision = slmgate.gate(slmgate.LoadedModel(model, tiny_tokenizer()), "old")
+    assert [reason.level for reason in decision.reasons if reason.rule == "choosing"] == ["warn"]
+    assert [row.metric for row in decision.rows] == ["score"]
+
+
 def test_a_model_whose_logits_overflow_chooses_nothing():
     request = Request([], continuations=tuple(Continuation([], "", text, text) for text in "AB"))
     assert likelihood_answer(request, [math.nan, -math.inf], [False, False]).text == ""
@@ -170,6 +181,9 @@ def test_a_model_that_is_sure_of_its_mistakes_is_blocked(gate):
         "coverage": (0.8, 1.0, "improved"),
     }
     assert decision.decision == "block"
+    rows = slmgate.export(decision.baseline.runs[0], output="old.jsonl")
+    assert [rows[0]["output_confidence"], rows[-1]["output_confidence"]] == pytest.approx([0.95, 0.05])
+    assert slmgate.compare("old.jsonl", "old.jsonl").rows[0].candidate == 0.8
     assert [point.value for point in slmgate.history("calibration_error").points] == pytest.approx([0.05, 0.15])
     assert len(slmgate.history("calibration_error").falls) == 1
 

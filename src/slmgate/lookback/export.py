@@ -12,6 +12,8 @@ from slmgate.files.exports import flattened
 from slmgate.files.tables import write_table
 from slmgate.progress import log
 from slmgate.records import Generation, Outcome
+from slmgate.scorers.base import Answer
+from slmgate.scorers.text import answer_of
 from slmgate.store.store import Store
 
 _TEXTS = ("input", "expected", "output", "tool_calls", "repeats", "steps", "reason", "error")
@@ -73,8 +75,12 @@ def _row(outcome: Outcome, withheld: bool) -> dict[str, Any]:
 
 def _answer(generation: Generation) -> dict[str, Any]:
     rare = {"tool_calls": generation.tool_calls, "thinking": generation.thinking}
-    return {
+    row = {
         "output": None if generation.failed else generation.text,
         "finish_reason": generation.finish_reason,
         **{key: value for key, value in rare.items() if value},
     }
+    answer = answer_of(generation) if generation.logprobs or generation.likelihoods else None
+    if isinstance(answer, Answer) and answer.confidence is not None:
+        row["output_confidence"] = answer.confidence
+    return row
