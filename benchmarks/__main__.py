@@ -20,6 +20,7 @@ NAMES = [
     "in_memory",
     "viewer",
     "shadow",
+    "early_pass",
     "verdicts",
 ]
 

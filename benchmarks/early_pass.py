@@ -1,4 +1,4 @@
-"""How often a gate passes early, and how many examples it uses: `python -m benchmarks.early_pass [TRIALS]`.
+"""How often a gate stops early, and how many examples it uses: `python -m benchmarks.early_pass [TRIALS]`.
 
 It places the bets of `gating.early` on simulated gains, one bet to a cluster, and looks after each round.
 """
@@ -7,38 +7,54 @@ import sys
 
 import numpy as np
 
+from slmgate.config.policy import Policy
+from slmgate.gating.early import EARLY_SHARE
 from slmgate.stats.sequential import PASS_ALPHA, log_wealth
 
-EXAMPLES, MAX_DROP, ROUND = 3_000, 0.02, 32
+EXAMPLES, ROUND, POLICY = 3_000, 32, Policy()
 CASES = [
-    (0.0, 0.0, 1),
+    # lost, gained, copies of each example
+    (0.02, 0.05, 1),
     (0.01, 0.01, 1),
     (0.03, 0.03, 1),
-    (0.02, 0.05, 1),
     (0.02, 0.0, 1),
     (0.04, 0.02, 1),
     (0.04, 0.02, 5),
+    (0.08, 0.03, 1),
+    (0.18, 0.03, 1),
 ]
 
 
-def early_passing(loss, gain, copies, trials):
-    """The median share of the examples that was used, and how often the run passed before its end."""
-    rng, looks = np.random.default_rng(0), [ROUND]
-    while looks[-1] < EXAMPLES:
-        looks.append(looks[-1] + max(ROUND, looks[-1] // 16))
-    looks, used = np.array(looks[:-1]), []
+def looks():
+    """The number of examples after each round but the last."""
+    seen = ROUND
+    while seen < EXAMPLES:
+        yield seen
+        seen += max(ROUND, seen // 16)
+
+
+def early_stops(loss, gain, copies, trials):
+    """How often the run passed early, how often it blocked early, and the median share of the examples used."""
+    rng, ends, results = np.random.default_rng(0), np.array(list(looks())), []
+
+    def first_shown(values, mean, alpha):
+        shown = np.maximum.accumulate(log_wealth(values, mean))[ends // copies - 1] >= -np.log(alpha)
+        return ends[shown.argmax()] if shown.any() else EXAMPLES
+
     for _ in range(trials):
         gains = rng.choice([-1.0, 1.0, 0.0], EXAMPLES // copies, p=[loss, gain, 1 - loss - gain])
-        proved = np.maximum.accumulate(log_wealth(gains, -MAX_DROP))[looks // copies - 1] >= -np.log(PASS_ALPHA)
-        used.append(looks[proved.argmax()] if proved.any() else EXAMPLES)
-    return np.median(used) / EXAMPLES, np.mean(np.array(used) < EXAMPLES)
+        passed = first_shown(gains, -POLICY.max_drop, PASS_ALPHA)
+        blocked = first_shown(-gains, POLICY.max_drop, POLICY.max_false_block * EARLY_SHARE)
+        results.append((passed < blocked, blocked < passed, min(passed, blocked) / EXAMPLES))
+    passes, blocks, used = np.array(results).T
+    return passes.mean(), blocks.mean(), np.median(used)
 
 
 def main(trials=2_000):
-    print("| lost, gained | copies of each | passed early | median share of the examples used |\n|---|---|---|---|")
+    print("| lost, gained | copies | passed early | blocked early | median share used |\n|---|---|---|---|---|")
     for loss, gain, copies in CASES:
-        used, passed = early_passing(loss, gain, copies, trials)
-        print(f"| {loss:.0%}, {gain:.0%} | {copies} | {passed:.1%} | {used:.0%} |", flush=True)
+        passed, blocked, used = early_stops(loss, gain, copies, trials)
+        print(f"| {loss:.0%}, {gain:.0%} | {copies} | {passed:.1%} | {blocked:.1%} | {used:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
