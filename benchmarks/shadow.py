@@ -100,11 +100,11 @@ def with_judge(repeats, favour=1):
 
 
 def growing_log(rng, delta):
-    """The log starts at 500 rows and doubles whenever it runs out. New rows fall between the old ones."""
+    """The log starts at 500 rows and doubles whenever it runs out. It must pass both shuffled and as it arrived."""
     values, places = gains(rng, 8_000, 0.06, delta), rng.random(8_000)
     for rows in 500 * 2 ** np.arange(5):
         ordered = values[np.argsort(places[:rows])]
-        if any(verdicts := (passes(ordered), blocks(ordered))):
+        if any(verdicts := (passes(ordered) and passes(values[:rows]), blocks(ordered))):
             break
     return verdicts[0 if delta else 1]
 

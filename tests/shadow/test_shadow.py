@@ -1,4 +1,5 @@
 import json
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -92,6 +93,21 @@ def test_too_little_traffic_says_how_much_more_and_a_longer_log_goes_on(traffic,
     traffic.write(900)
     assert finish("equal")[0].decision == "pass"
     slmgate.promote("equal.jsonl")
+
+
+def test_a_longer_log_is_no_second_chance_and_an_unfair_start_proves_nothing(traffic, finish, project):
+    """The first 60 rows are one kind of input and the rest another, as in a sorted log."""
+    traffic.model("old")
+    traffic.model("bad_at_first", lambda n: n < 60 and n % 4 == 0)
+    traffic.model("bad_later", lambda n: n >= 200 and n % 4 == 0)
+    at_once = finish("bad_at_first")[0]
+    shutil.rmtree(project / ".slmgate")
+    for rows, model in [(60, "bad_at_first"), (200, "bad_later")]:
+        traffic.write(rows)
+        finish(model, policy={"min_slice": 61})
+    traffic.write()
+    assert finish("bad_at_first")[0].shadow.inputs > at_once.shadow.inputs
+    assert finish("bad_later")[0].decision == "block"
 
 
 def test_a_critical_slice_blocks_alone_and_only_its_rows_are_run_further(traffic, finish):

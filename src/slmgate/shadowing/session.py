@@ -20,6 +20,7 @@ from slmgate.results.shadow import Setup, State
 from slmgate.runs.model import Model
 from slmgate.runs.options import RunOptions
 from slmgate.runs.project import Project
+from slmgate.shadowing.earlier_logs import EarlierLogs
 from slmgate.shadowing.evidence import evidence_of, runs_of, summarize
 from slmgate.shadowing.judging import JudgeLabeller
 from slmgate.shadowing.labels import Label, LabelFile, current_user
@@ -50,6 +51,7 @@ class Session:
         self._judge = JudgeLabeller(project, self.work) if setup.judge_audit else None
         self.visit = Visit(self.work, *((self._judge.model, self._judge.key) if self._judge else ()))
         self.labels = LabelFile(project.config.root, self.work.task.name, project.store.folder)
+        self._earlier = EarlierLogs(project.store, self.work)
         self._stamp: tuple[int, ...] | None = None
         self._standing: Standing | None = None
 
@@ -59,7 +61,7 @@ class Session:
             self.visit.use(self.labels.read())
             self._stamp, self._standing = stamp, None
         if self._standing is None:
-            self._standing = Standing(self.visit, self.setup.judge_audit)
+            self._standing = Standing(self.visit, self.setup.judge_audit, self._earlier.arrivals)
         return self._standing
 
     def advance(self, wanted: int = BATCH, *, stored_only: bool = False) -> None:
@@ -147,6 +149,7 @@ class Session:
     def decide(self, sheet: Path | None = None) -> Decision:
         """Makes the decision, and stores it in the ledger. `sheet` is where the next items were written."""
         work, standing, runs = self.work, self.standing, runs_of(self.visit)
+        self._earlier.remember()
         for run in runs:
             # Under a name of their own, these runs without scores stay out of the task's history.
             self.project.store.save_run(replace(run, task=f"{run.task} (shadow)"))

@@ -17,7 +17,6 @@ from slmgate.shadowing.visit import Visit
 from slmgate.shadowing.work import Work
 from slmgate.stats.paired import Indices
 from slmgate.stats.sequential import PASS_ALPHA, Bet
-from slmgate.stats.significance import Floats
 
 Verdict = Literal["pass", "block"] | None
 
@@ -26,14 +25,18 @@ _FEWEST_ASKED = 5
 
 
 class Test(NamedTuple):
-    """One metric in one slice. `inputs` holds the input of each row that was visited, of the slice's `size` rows."""
+    """One metric in one slice. `order` holds the places of all its rows, and `inputs` the inputs of those visited."""
 
     metric: str
     slice: str
     inputs: Indices
-    size: int
+    order: Indices
     proof: Proof
     verdict: Verdict
+
+    @property
+    def size(self) -> int:
+        return len(self.order)
 
     @property
     def complete(self) -> bool:
@@ -51,63 +54,74 @@ class Standing:
     """Every critical row is tested by itself. A pass needs all of them, so its error rate needs no correction.
 
     `audit` is the chance that a person checks a row that the judge labelled, or None without a judge.
+    `arrivals` says, for each place in the visit, in which of several logs its row first came.
     """
 
-    def __init__(self, visit: Visit, audit: float | None) -> None:
-        self.visit, self.work, self._audit = visit, visit.work, audit
+    def __init__(self, visit: Visit, audit: float | None, arrivals: Indices) -> None:
+        self.visit, self.work, self._audit, self._arrivals = visit, visit.work, audit, arrivals
         policy, traffic = self.work.policy, self.work.traffic
         critical = [(m, name) for m in self.work.grader.metrics for name in traffic.slices if policy.is_critical(name)]
         self._floors = _floors(self.work)
         self._other_alpha = block_alpha(policy.max_false_block, max(len(critical) - 1 + len(self._floors), 1))
         self.tests = [self.test(metric, name) for metric, name in critical]
 
-    @cached_property
-    def _weights(self) -> Floats:
-        traffic = self.work.traffic
-        if self._audit is None:
-            return np.ones(len(traffic.order))
-        weights = judge_weights(traffic.order, traffic.audit_draws < self._audit, self._audit)
-        return np.where(np.isnan(self.visit.predicted[traffic.order]), 1.0, weights)
-
     def visited(self, slice: str) -> Indices:
         """The places of a slice's rows, up to the first that the models have not been asked."""
-        places = self.work.traffic.slices[slice]
+        return self._asked(self.work.traffic.slices[slice])
+
+    def _asked(self, places: Indices) -> Indices:
         asked = self.visit.asked[self.work.traffic.order[places]]
         return places if asked.all() else places[: asked.argmin()]
 
     def test(self, metric: str, slice: str) -> Test:
-        visit, policy, places = self.visit, self.work.policy, self.visited(slice)
-        inputs, size = self.work.traffic.order[places], len(self.work.traffic.slices[slice])
+        """A log that has grown must pass in two orders.
+
+        The seeded one is a fair sample of this log. The one in which the rows arrived continues the earlier tests,
+        so that a longer log is no second chance.
+        """
+        seeded = self.work.traffic.slices[slice]
+        test, arrivals = self._test(metric, slice, seeded), self._arrivals[seeded]
+        if test.verdict == "pass" and arrivals.min() < arrivals.max():
+            continued = self._test(metric, slice, seeded[np.argsort(arrivals, kind="stable")])
+            return test if continued.verdict == "pass" else continued
+        return test
+
+    def _test(self, metric: str, slice: str, order: Indices) -> Test:
+        visit, traffic, policy, places = self.visit, self.work.traffic, self.work.policy, self._asked(order)
+        inputs = traffic.order[places]
         gains = visit.ranges[inputs, self.work.grader.metrics.index(metric)].T
         is_open, span = visit.open[inputs] & (gains[0] < gains[1]), 1.0
         judged = ~np.isnan(visit.predicted[inputs])
         if metric == SCORE and self._audit is not None:
-            weights, predicted = self._weights[places], np.nan_to_num(visit.predicted[inputs])
+            weights = np.where(judged, judge_weights(inputs, traffic.audit_draws[places] < self._audit, self._audit), 1)
+            predicted = np.nan_to_num(visit.predicted[inputs])
             gains = predicted + weights * (gains - predicted)
             is_open, span = is_open & (weights > 0), span_of(self._audit)
         max_drop, least = policy.bounds(slice)
         alpha = block_alpha(policy.max_false_block) if (metric, slice) == (SCORE, OVERALL) else self._other_alpha
         proof = Proof(gains[0], gains[1], is_open, max_drop, alpha, span)
-        found = proof.verdict(complete=len(inputs) == size)
+        found = proof.verdict(complete=len(inputs) == len(order))
         by_judge_alone = metric == SCORE and judged.any() and visit.open[inputs[judged]].all()
         if found == "pass" and (len(np.unique(inputs)) < least or by_judge_alone):
             found = None
-        return Test(metric, slice, inputs, size, proof, found)
+        return Test(metric, slice, inputs, order, proof, found)
 
     @cached_property
     def floors(self) -> list[tuple[Floor, Verdict]]:
         """A floor is settled once the rate is shown to be on one side of it, or by the plain rate in the whole log."""
-        overall, found = self.tests[0], []
-        for metric, floor in self._floors.items() if len(overall.inputs) else ():
-            replies = (self.visit.replies[number] for number in overall.inputs.tolist())
+        order, found = self.work.traffic.order, []
+        inputs = order[self.visited(OVERALL)]
+        complete = len(inputs) == len(order)
+        for metric, floor in self._floors.items() if len(inputs) else ():
+            replies = (self.visit.replies[number] for number in inputs.tolist())
             old, new, failed = np.array(
                 [(a.validity[metric], b.validity[metric], b.generation.failed) for a, b in replies]
             ).T
             best = np.maximum(new, failed)
             ruled: Verdict = None
-            if Bet(-best).p(-floor) <= self._other_alpha or (overall.complete and best.mean() < floor):
+            if Bet(-best).p(-floor) <= self._other_alpha or (complete and best.mean() < floor):
                 ruled = "block"
-            elif new.mean() >= floor and (overall.complete or Bet(new, 0.0).p(floor) <= PASS_ALPHA):
+            elif new.mean() >= floor and (complete or Bet(new, 0.0).p(floor) <= PASS_ALPHA):
                 ruled = "pass"
             rates = Floor(
                 metric=metric, floor=floor, n=len(new), baseline=old.mean().item(), candidate=new.mean().item()
@@ -145,9 +159,13 @@ class Standing:
     def unasked(self, most: int) -> list[int]:
         """The next inputs that the undecided rows need both models to answer."""
         traffic = self.work.traffic
-        slices = {test.slice for test in self.undecided} | {OVERALL for _, ruled in self.floors if ruled is None}
-        places = np.unique(np.concatenate([np.empty(0, np.intp), *(traffic.slices[name] for name in slices)]))
-        inputs = traffic.order[places]
+        orders = [test.order for test in self.undecided]
+        orders += [traffic.slices[OVERALL]] * any(ruled is None for _, ruled in self.floors)
+        if not orders:
+            return []
+        # The rows advance side by side, each through the same share of its slice.
+        shares = np.concatenate([np.arange(len(order)) / max(len(order), 1) for order in orders])
+        inputs = traffic.order[np.concatenate(orders)[np.argsort(shares, kind="stable")]]
         inputs = inputs[~self.visit.asked[inputs]]
         return [int(number) for number in inputs[np.sort(np.unique(inputs, return_index=True)[1])[:most]]]
 

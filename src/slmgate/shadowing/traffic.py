@@ -72,6 +72,7 @@ class Traffic:
         repeats: How many rows each input has.
         by_id: The input that each id in the log names.
         order: The input of each row that is visited, in the order of the visit.
+        draws: For each place, the uniform random number that put its row there.
         slices: For each slice, the places of its rows in that order.
         audit_draws: For each place, a uniform random number that decides whether a judge's verdict is audited.
     """
@@ -98,7 +99,8 @@ class Traffic:
         ]
         rounding = _draws("rounding", (f"{seed} {unit}" for unit in units))
         kept = np.flatnonzero(thinned(np.array(unit_of), _draws("keep", names), rounding))
-        visit = kept[np.argsort(_draws("visit", (names[row] for row in kept)))]
+        draws = _draws("visit", (names[row] for row in kept))
+        visit, self.draws = kept[np.argsort(draws)], np.sort(draws)
         self.order: Indices = inputs[visit]
         self.audit_draws = _draws("audit", (names[row] for row in visit))
         members = defaultdict(list)
