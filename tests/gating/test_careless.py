@@ -167,6 +167,27 @@ def test_a_block_against_the_logged_answers_stands(team, jsonl):
     refused(model, "its shadow against logged ended in 'block'")
 
 
+def test_a_promotion_on_a_shadow_alone_says_what_was_left_out(team, jsonl, caplog):
+    jsonl("traffic.jsonl", [{"id": f"e{n}", "input": f"question {n}"} for n in range(200)])
+    team.write(gate={"baseline": "prod", "max_drop": 0.1})
+    assert slmgate.shadow("good", traffic="traffic.jsonl").passed
+    slmgate.promote("good")
+    assert "passed only a shadow on t" in caplog.text
+
+
+def test_a_server_that_passed_early_can_be_the_baseline_on_every_example(team):
+    team.write(gate={"baseline": "prod", "max_drop": 0.1})
+    with Server(lambda _: "yes") as server:
+        add_model(team, cand={"source": server.url, "weights": "ab" * 32})
+        slmgate.gate("cand", early_pass=True)
+        slmgate.promote("cand")
+        lacking = slmgate.gate("good")
+        assert lacking.decision == "inconclusive"
+        assert any("pass its name as --baseline" in reason.message for reason in lacking.reasons)
+        slmgate.gate("good", "cand")
+        assert slmgate.promote("good").replaces == "cand"
+
+
 def test_a_shortened_gate_of_format_1_allows_no_promotion(project):
     shutil.copytree(Path(__file__).parents[1] / "contract/format-1", project, dirs_exist_ok=True)
     (project / "store").rename(project / ".slmgate")

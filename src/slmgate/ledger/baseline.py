@@ -16,6 +16,8 @@ from slmgate.runs.project import Project
 from slmgate.runs.tasks import Task
 from slmgate.settings import Place, convert
 
+_UNVERIFIED = "nothing shows that its server still holds it. To run it on other examples, pass its name as --baseline"
+
 
 def find_baseline(
     project: Project, reference: ModelLike | None, tasks: Sequence[Task] = ()
@@ -64,7 +66,7 @@ def _find_promoted(project: Project, lock: Lock) -> tuple[Model, Level, str | No
         changed = f"rerun from {kept.spec.source}, because the config now gives that name to another model or settings"
         return kept, "note", changed if lock.model in project.config.models else None
     if runs := promoted_runs(lock, project.store):
-        why = "it has changed or cannot be found" if verified else "nothing shows that its server still holds it"
+        why = "it has changed or cannot be found" if verified else _UNVERIFIED
         return project.stored_model(runs), "note", f"from its stored outputs, because {why}"
     if lock.pinned == "declared" and (named := _by_name(project, lock)):
         return named, "warn", "if its server still holds it. The store lacks its outputs, so it was asked again"

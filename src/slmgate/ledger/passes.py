@@ -32,6 +32,9 @@ def passing_entries(candidate: Candidate) -> dict[str, Entry]:
         raise UsageError(f"{model} has not been gated on any of the config's tasks. Run `slmgate gate` on it first.")
     if ungated := sorted(real - passes.keys()):
         log.warning("%s was not gated on %s.", model, ", ".join(ungated))
+    if shadowed := sorted(name for name in real & passes.keys() if passes[name].command == "shadow"):
+        message = "%s passed only a shadow on %s, which leaves out the labelled examples and their incidents."
+        log.warning(message, model, ", ".join(shadowed))
     return passes
 
 
