@@ -9,6 +9,7 @@ import time
 from contextlib import chdir
 from pathlib import Path
 
+import psutil
 from support.browser import chromium
 
 import slmgate
@@ -64,15 +65,11 @@ def start_shadow():
     return slmgate.shadow("new.jsonl", "old.jsonl", traffic="log.jsonl", scorer="exact").id
 
 
-def seconds(action):
-    started = time.perf_counter()
+def seconds(action, server):
+    """By the clock, and of the server's CPU."""
+    started, used = time.perf_counter(), sum(server.cpu_times()[:2])
     action()
-    return time.perf_counter() - started
-
-
-def measure(name, action):
-    first, *again = (seconds(action) for _ in range(1 + REPEATS))
-    row(name, f"{first:.2f} s", f"{statistics.median(again):.2f} s")
+    return time.perf_counter() - started, sum(server.cpu_times()[:2]) - used
 
 
 def press(page, key):
@@ -80,7 +77,14 @@ def press(page, key):
         page.keyboard.press(key)
 
 
-def browse(page, url, small, large, shadow):
+def browse(page, server, small, large, shadow):
+    url, process = server.stdout.readline().strip(), psutil.Process(server.pid)
+
+    def measure(name, action):
+        first, *again = (seconds(action, process) for _ in range(1 + REPEATS))
+        clock, cpu = map(statistics.median, zip(*again, strict=True))
+        row(name, *(f"{value:.2f} s" for value in (first[0], clock, first[1], cpu)))
+
     def load(path):
         assert page.goto(url + path).ok
 
@@ -111,8 +115,8 @@ def main():
         command = [sys.executable, "-m", "slmgate", "view", "--no-open", "--label", "sheet.jsonl"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
             try:
-                table("page", "first time", "again")
-                browse(browser.new_page(), server.stdout.readline().strip(), small, large, shadow)
+                table("page", "first time", "again", "server CPU, first time", "server CPU, again")
+                browse(browser.new_page(), server, small, large, shadow)
             finally:
                 server.terminate()
 

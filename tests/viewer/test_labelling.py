@@ -13,7 +13,9 @@ import slmgate
 from slmgate.errors import UsageError
 from slmgate.files.rows import read_rows
 from slmgate.files.tables import write_table
+from slmgate.viewer.server import Viewer
 from slmgate.viewer.sheets import open_sheet
+from slmgate.viewer.visit import Site
 
 
 def column(path, name):
@@ -82,6 +84,18 @@ def test_a_shadow_is_labelled_blind_until_the_page_says_stop(project, jsonl, con
     press(page, "Enter", page.get_by_role("button", name="Record the decision"))
     expect(page.locator("h1")).to_contain_text("shaky may not replace steady")
     assert slmgate.decisions().decisions[-1].decision == "block"
+
+
+def test_a_label_that_is_not_saved_says_so_and_keeps_its_text(jsonl, browser):
+    with Viewer(Site(sheets=[jsonl("s.jsonl", [{"id": 1, "input": "Q"}])])) as viewer:
+        page = browser.new_page()
+        page.goto(viewer.url + "label?queue=sheet-0")
+        page.get_by_role("button", name="Save").click()
+        expect(page.locator("#problem")).to_contain_text("Type the right answer")
+    page.fill("textarea", "pause")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#problem")).to_contain_text("was not saved")
+    expect(page.locator("textarea")).to_have_value("pause")
 
 
 def test_two_viewers_lose_no_label_and_overwrite_none(jsonl, serve, fetch):

@@ -24,7 +24,6 @@ def show_decision(decision: Decision) -> None:
     console.print(_banner(decision))
     _show_sides(decision)
     _show_reasons(decision)
-    _show_waivers(decision)
     _show_rows(decision)
     _show_shadow(decision)
     _show_explanations(decision)
@@ -59,23 +58,20 @@ def _show_sides(decision: Decision) -> None:
 
 
 def _show_reasons(decision: Decision) -> None:
+    """With the waivers and the next step."""
     every = causes.by_cause(decision.reasons, decision.rows)
-    if reasons := causes.notable(every, _MOST_REASONS):
-        console.print()
-        console.print(
-            grid(
-                [plain(r.level, STYLES[r.level]), Text.assemble(plain(r.message), plain(f" [{r.rule}]", "dim"))]
-                for r in reasons
-            )
-        )
-        more(len(every), len(reasons), "reason")
+    reasons = causes.notable(every, _MOST_REASONS)
+    lines = [
+        [plain(r.level, STYLES[r.level]), Text.assemble(plain(r.message), plain(f" [{r.rule}]", "dim"))]
+        for r in reasons
+    ]
+    lines += [[plain("waiver", "yellow"), plain(wording.waiver(waiver))] for waiver in decision.waivers]
     if step := advice.next_step(decision):
-        console.print(grid([[plain("next", "bold"), plain(step)]]))
-
-
-def _show_waivers(decision: Decision) -> None:
-    if decision.waivers:
-        console.print(grid([plain("waiver", "yellow"), plain(wording.waiver(one))] for one in decision.waivers))
+        lines.append([plain("next", "bold"), plain(step)])
+    if lines:
+        console.print()
+        console.print(grid(lines))
+        more(len(every), len(reasons), "reason")
 
 
 def _show_rows(decision: Decision) -> None:

@@ -1,3 +1,5 @@
+"use strict";
+
 // The keyboard. An element with `data-key` is pressed, or gets the focus, when that key is typed outside a text field.
 
 addEventListener("keydown", (event) => {
