@@ -73,7 +73,7 @@ def test_text_stays_text(open_page, scripts):
         page.locator("button.line").nth(1).click()
         expect(page.locator("#filter")).to_be_visible()
         expect(page.locator("#count")).to_have_text("60 of 60")
-    assert page.locator(".example .input").first.text_content() == wording.visible(HOSTILE)
+    assert page.locator(".example .input").first.text_content() == wording.visible(f"{HOSTILE} 0")
     assert (page.locator("script").count(), page.locator("img, a").count()) == (2, 0)
 
 
