@@ -10,7 +10,7 @@ from support.tiny_models import tiny_model, tiny_tokenizer
 import slmgate
 from slmgate.backends.likelihoods import likelihood_answer
 from slmgate.errors import ConfigError, DataError, UsageError
-from slmgate.records import Continuation, Request
+from slmgate.records import Continuation, Prompting, Request
 from slmgate.runs.project import Project
 
 OPTIONS = [
@@ -194,3 +194,12 @@ def test_a_backend_that_gives_no_probabilities_never_passes(gate, jsonl):
     assert any("needs log-probabilities" in reason.message for reason in decision.reasons)
     with pytest.raises(UsageError, match="holds only texts"):
         slmgate.run(["yes"] * 200)
+
+
+def test_a_baseline_that_was_promoted_without_confidence_gives_its_probabilities(jsonl, configure):
+    jsonl("data.jsonl", LABELLED)
+    configure(tasks={"t": {"data": "data.jsonl", "confidence": {}}})
+    with Project() as project:
+        (task,) = project.tasks
+        promoted = project.model(str.upper).as_promoted("fingerprint", {"t": Prompting()})
+        assert [request.logprobs for request in promoted.requests(task, task.examples)] == [True] * len(LABELLED)

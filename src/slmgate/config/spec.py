@@ -26,7 +26,6 @@ class PromptSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     constrain: bool = False
     grammar: str | None = None
     choose: Among | ChooseSpec | None = None
-    logprobs: bool = False
 
     @property
     def choosing(self) -> ChooseSpec | None:
@@ -54,6 +53,7 @@ class TaskSpec(PromptSpec, frozen=True, kw_only=True):
     schema: str | None = None
     allow_wrapping: bool = False
     scorers: tuple[str | dict[str, Any], ...] = ()
+    logprobs: bool = False
     confidence: ConfidenceSpec | None = None
     repeats: Count = 1
     episode: EpisodeSpec | None = None

@@ -39,7 +39,7 @@ def build_prompting(task: Task, changes: dict[str, Any], changed_at: Place) -> P
         grammar=read_text(task.place.path(spec.grammar)) if spec.grammar else None,
         repeats=spec.repeats,
         choose=choosing,
-        logprobs=not choosing and (spec.logprobs or spec.confidence is not None),
+        logprobs=spec.logprobs,
     )
 
 
@@ -47,6 +47,8 @@ def build_requests(prompting: Prompting, task: Task, examples: Sequence[Example]
     """`prompting.repeats` requests for each example, side by side."""
     word = _wording(prompting.prompt, task.place)
     instruction = [{"role": "system", "content": prompting.system}] if prompting.system is not None else None
+    # Today's scorers need these from a baseline too, whatever prompting it was promoted with.
+    logprobs = not prompting.choose and (task.spec.logprobs or task.spec.confidence is not None)
     requests = []
     for example in examples:
         own_instruction, turns = _turns(example, word)
@@ -56,7 +58,7 @@ def build_requests(prompting: Prompting, task: Task, examples: Sequence[Example]
         choices = continuations(prompting.choose, example, messages) if prompting.choose else ()
         asked = messages, prompting.decoding, tools, prompting.schema, prompting.grammar
         requests += [
-            Request(*asked, n, task.name, example.id, choices, prompting.logprobs) for n in range(prompting.repeats)
+            Request(*asked, n, task.name, example.id, choices, logprobs) for n in range(prompting.repeats)
         ]
     return requests
 
