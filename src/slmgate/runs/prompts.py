@@ -57,9 +57,7 @@ def build_requests(prompting: Prompting, task: Task, examples: Sequence[Example]
         tools = example.extra.get("tools") or None
         choices = continuations(prompting.choose, example, messages) if prompting.choose else ()
         asked = messages, prompting.decoding, tools, prompting.schema, prompting.grammar
-        requests += [
-            Request(*asked, n, task.name, example.id, choices, logprobs) for n in range(prompting.repeats)
-        ]
+        requests += [Request(*asked, n, task.name, example.id, choices, logprobs) for n in range(prompting.repeats)]
     return requests
 
 
