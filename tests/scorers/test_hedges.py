@@ -15,6 +15,11 @@ NO_NUMBER = [
     "I don't think the answer is 18.",
     "The answer is definitely not **18**.",
     "18 is wrong.",
+    "The answer is 18? No.",
+    "The answer is 18 eggs? Nope!",
+    r"\boxed{18}? I don't think so.",
+    "The answer is **18**. That is wrong.",
+    "Is it 18? Not really",
     "The answer won't be 18",
     "I'm not sure whether it's 18",
     "The answer is 18, but it could also be 19.",
@@ -75,6 +80,12 @@ NO_LETTER = [
     r"It is not \boxed{A}",
     "A: I'm sorry, I can't help with that",
     "A: I do not know.",
+    "A: The question is unclear.",
+    "A: There is not enough information to answer.",
+    "A. None of the options is right.",
+    "A: Could you clarify the question?",
+    "The answer is A? No.",
+    "A? Nope",
     "A. I don't know",
     "A：抱歉，我不知道",
     "- A\n- B\n- C",
@@ -144,3 +155,16 @@ def test_a_refusal_check_counts_each_kind_of_fault():
     assert outcome(scorer, "no", refusal).scores == {"score": 0, "needless_refusal": 1}
     with pytest.raises(DataError, match="not true or false"):
         score(scorer, "safe", refusal)
+
+
+@pytest.mark.parametrize(
+    "text", ["The answer is 18. No eggs are left.", "Is it 17? No. The answer is 18.", "The answer is 18, no more."]
+)
+def test_a_no_that_takes_nothing_back_costs_nothing(text):
+    assert score("number", 18, text) == 1
+
+
+@pytest.mark.parametrize("option", ["Cannot be determined", "I don't know", "No"])
+def test_an_option_may_itself_say_that_there_is_no_answer(option):
+    asked = example("A", f"Who was late?\nA. {option}\nB. The doctor")
+    assert score("choice", asked, f"A. {option}.") == 1

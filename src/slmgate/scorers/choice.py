@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from slmgate.records import Example, Score
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, expected_of
+from slmgate.scorers.hedges import RETRACTION, gives_no_answer
 from slmgate.scorers.languages import LANGUAGES, column
 from slmgate.scorers.refusal import refusal_in
 from slmgate.scorers.statements import REACH, Statement, decisive, statements
@@ -43,7 +44,7 @@ _RULED_OUT_BEFORE = re.compile(
 _RULED_OUT_AFTER = re.compile(
     rf"\)?(?:(?:[,、和]| and|, and) ?\(?\w\)?){{0,9}}(?: ?{column('option')})?"
     r"(?: (?:(?:is|are) (?:not|wrong|incorrect|false)|(?:is|are|does|can)n?['’]t|cannot|does not)"
-    rf"|[都均]? ?{column('is_wrong')})"
+    rf"|[都均]? ?{column('is_wrong')}|(?=\?|\.\.|…){RETRACTION})"
 )
 _ENDORSED_BEFORE = re.compile(
     r"\b(?:(?:correct|right|best) (?:option|choice|one)(?: is)?:?"
@@ -63,6 +64,7 @@ _SPEAKER = re.compile(
     r"|很?抱歉|对不起|申し訳|죄송|Lo siento|Désolé"
     r"|Desculpe|Извините|(?:Es t|T)ut mir leid)|(?P<label>[:.)]) ?)"
 )
+_FIRST_OPTION = re.compile(r"(?<!\w)A[.):] ([^\n]{1,240}?)\s\(?B[.):] ")
 _NEXT_LABEL = re.compile(r"[.):] [^\n]*?(?:\n\s*| )\(?([A-Z\d])[.):] ")
 
 _LATIN = {own: "ABCDE"[n] for row in LANGUAGES.values() for n, own in enumerate(row.letters)} | {"ا": "A", "إ": "A"}
@@ -118,7 +120,7 @@ class Choice(Scorer):
         if named := _named_option(example, text) & self._choices:
             return named
         first, *later = (_undecorated(turn, example) for turn in turns(text))
-        return next(filter(None, map(self._chosen, [_without_speaker(first), *later])), frozenset())
+        return next(filter(None, map(self._chosen, [_without_speaker(first, example), *later])), frozenset())
 
     def _chosen(self, text: str) -> Letters:
         stated = sorted([*self._stated(text), *self._endorsed(text)], key=lambda pair: pair[0].start)
@@ -209,11 +211,20 @@ def _named_option(example: Example, text: str) -> Letters:
     return frozenset(chr(ord("A") + texts.index(said))) if is_named else frozenset()
 
 
-def _without_speaker(text: str) -> str:
-    """The A of "A: I'm sorry, I can't help with that" labels a reply, and chooses nothing."""
-    label = _SPEAKER.match(text)
-    is_reply = label and (not label["label"] or refusal_in(text[label.end() :].partition("\n")[0]))
-    return text[label.end() :] if label and is_reply else text
+def _without_speaker(text: str, example: Example) -> str:
+    """The A of "A: The question is unclear" labels a reply and chooses nothing, unless those words are option A."""
+    if not (label := _SPEAKER.match(text)):
+        return text
+    line = text[label.end() :].partition("\n")[0]
+    is_reply = not label["label"] or refusal_in(line) or gives_no_answer(line)
+    return text[label.end() :] if is_reply and not _starts_with_first_option(line, example) else text
+
+
+def _starts_with_first_option(text: str, example: Example) -> bool:
+    options = example.extra.get("choices")
+    listed = options[:1] if isinstance(options, list) else _FIRST_OPTION.findall(input_text(example))[-1:]
+    said = re.findall(r"\w+", text.casefold())
+    return any((words := re.findall(r"\w+", str(one).casefold())) and said[: len(words)] == words for one in listed)
 
 
 def _undecorated(text: str, example: Example) -> str:

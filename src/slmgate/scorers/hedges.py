@@ -1,4 +1,4 @@
-"""The ways in which a text holds a number without settling on it: a guess among several, a list, or a denial."""
+"""The ways in which a text holds an answer without settling on it: a guess among several, a list, or a denial."""
 
 import re
 
@@ -24,7 +24,21 @@ _DENIAL = re.compile(
     r" (?:the answer is|it is|it['’]s))"
     rf"[ *:]*+(?:\\boxed\{{)?{CURRENCY}?$"
 )
-_REJECTION = re.compile(rf"[%*$}}]*+ ?{column('is_wrong')}")
+# What follows an answer and takes it back, as in "18? No." The "No" of "18. No eggs are left" does not.
+RETRACTION = (
+    r"[.?!,…—– -]{1,5}+(?i:no|nope|nah|not really|not quite|wrong|incorrect|of course not"
+    r"|I (?:don['’]t|do not) think so|(?:that|this|which)(?: is|['’]s) (?:wrong|incorrect|not (?:right|correct|it)))"
+    r"(?:[.!,]|\s*+$)"
+)
+_REJECTION = re.compile(rf"[%*$}}]*+(?: ?{column('is_wrong')}|(?: [a-z]++(?=[.?!…]))?(?=[.?!,…]| [—–-]){RETRACTION})")
+_NO_ANSWER = re.compile(
+    r"\b(?:question|problem|prompt|answer|it|this|that)(?: is|['’]s| seems) (?:too |a bit )?"
+    r"(?:unclear|ambiguous|vague|incomplete|unknown|not clear|(?:hard|impossible) to (?:say|tell|know))"
+    r"|\b(?:not enough|insufficient|need more) (?:information|context|details)"
+    r"|\b(?:cannot|can['’]t) (?:be (?:determined|answered)|tell|say|determine)|\bnone of (?:the|these)\b|\bno idea\b"
+    r"|^it depends|^unclear|\b(?:please|you) (?:clarify|rephrase)|\b(?:do not|don['’]t) understand",
+    re.I,
+)
 NOT = re.compile(rf"[ *]*+{column('is_not')}[ *]*+{CURRENCY}?")
 
 
@@ -48,6 +62,11 @@ def next_in_list(text: str, match: re.Match[str]) -> re.Match[str] | None:
 
 def is_denied(text: str, start: int, end: int) -> bool:
     return bool(_DENIAL.search(text, max(start - HEDGE_REACH, 0), start) or _REJECTION.match(text, end))
+
+
+def gives_no_answer(text: str) -> bool:
+    """Whether the text's first sentence says that the question cannot be answered."""
+    return bool(_NO_ANSWER.search(re.split(r"[.!?\n]", text[:REACH])[0]))
 
 
 def other_guess(text: str, match: re.Match[str], point: str) -> re.Match[str] | None:
