@@ -3,9 +3,9 @@
 import io
 import sys
 from collections.abc import Iterable
+from typing import IO, Any, cast
 
 from rich.console import Console
-from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
@@ -29,17 +29,40 @@ STYLES = {
 }
 
 
+def _tidied(text: str) -> str:
+    """Rich pads each line of a table, which doubles the lines in a narrower log.
+
+    This works on finished output, because the start of each line is known only after wrapping.
+    """
+    return defused("\n".join(line.rstrip(" ") for line in text.split("\n")))
+
+
+class _TidyFile:
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+
+    def write(self, text: str) -> int:
+        return self._file.write(_tidied(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         """Rich would exit with status 1, which means a block."""
         raise BrokenPipeError
 
-    def _render_buffer(self, buffer: Iterable[Segment]) -> str:
-        """Rich pads each line of a table, which doubles the lines in a narrower log.
+    @property
+    def file(self) -> IO[str]:
+        return cast("IO[str]", _TidyFile(super().file))
 
-        Only here are the lines wrapped, so only here is it known what each one starts with.
-        """
-        return defused("\n".join(line.rstrip(" ") for line in super()._render_buffer(buffer).split("\n")))
+    @file.setter
+    def file(self, new_file: IO[str]) -> None:
+        raise AttributeError("The console always writes to standard output.")
+
+    def end_capture(self) -> str:
+        return _tidied(super().end_capture())
 
 
 console = _Console(markup=False, emoji=False, highlight=False)

@@ -68,7 +68,7 @@ class Client:
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         task = self._loop.create_task(work)
         with _ctrl_c_cancels(task):
-            if asyncio._get_running_loop() is None:
+            if not _is_in_a_loop():
                 return self._loop.run_until_complete(task)
             # A notebook runs a loop of its own in this thread.
             with ThreadPoolExecutor(1) as thread:
@@ -143,6 +143,14 @@ def _trusted_certificates() -> ssl.SSLContext | None:
         return ssl.create_default_context(capath=path) if path.is_dir() else ssl.create_default_context(cafile=path)
     except OSError as error:
         raise UsageError(f"{variable} names {path}, which cannot be read as certificates: {error}") from None
+
+
+def _is_in_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 @contextmanager
