@@ -7,11 +7,13 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Generator
-from typing import IO, Any
+from collections.abc import Callable, Generator
+from typing import IO, Any, TypeVarTuple
 
 from slmgate.backends.child import ChildProcess
 from slmgate.errors import BackendError, SlmgateError
+
+Arguments = TypeVarTuple("Arguments")
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -95,6 +97,13 @@ class Worker:
 
     def close(self) -> None:
         self._child.close()
+
+
+def run_in_worker(
+    label: str, function: Callable[[*Arguments], None], *arguments: *Arguments, env: dict[str, str] | None = None
+) -> None:
+    """Calls a module-level function in a process of its own, which then ends."""
+    Worker(label, f"{function.__module__}:{function.__name__}", *arguments, env=env).close()
 
 
 def _serve(connection: _Connection) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slmgate.backends.checkpoint import Checkpoint
 from slmgate.backends.embedded.hardware import versions
-from slmgate.backends.embedded.process import Worker
+from slmgate.backends.embedded.process import run_in_worker
 from slmgate.devices.building.toolchain import Toolchain, run_tool
 from slmgate.progress import log
 
@@ -37,7 +37,7 @@ def merge(checkpoint: Checkpoint, folder: Path) -> Path:
     """Writes the base with the adapter merged into `folder`, and returns that folder."""
     versions("transformers", "torch", "transformers", "peft")
     log.info("Merging the adapter into its base.")
-    Worker("Merging the adapter", f"{__name__}:save_merged", checkpoint, folder).close()
+    run_in_worker("Merging the adapter", save_merged, checkpoint, folder)
     return folder
 
 

@@ -2,18 +2,19 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from slmgate.backends.checkpoint import Checkpoint
 from slmgate.backends.embedded.hardware import versions
-from slmgate.backends.embedded.process import Worker
+from slmgate.backends.embedded.process import Arguments, run_in_worker
 from slmgate.backends.gguf_file import read_gguf
 from slmgate.backends.mlx import describe_weights
 from slmgate.backends.onnx import OnnxModel, find_onnx
 from slmgate.backends.onnx_file import read_onnx
+from slmgate.devices.building import mlx_convert, onnx_quantize
 from slmgate.devices.building.convert import convert, merge
 from slmgate.devices.building.quantize import FILE_TYPES, quantize
 from slmgate.devices.building.sources import Source
@@ -85,7 +86,7 @@ class Onnx(Format):
     def write(self, source: Checkpoint | OnnxModel, recipe: Recipe, target: Path) -> None:
         if isinstance(source, Checkpoint):
             exported = target if recipe.quantization == "F32" else target.with_name("exported")
-            _in_worker("Exporting to ONNX", "onnx_export:export", source, exported)
+            _in_worker("Exporting to ONNX", _export_onnx, source, exported)
             if exported == target:
                 return
             source = find_onnx(exported)
@@ -96,7 +97,7 @@ class Onnx(Format):
         for file in (*configs, *matching(source.tokenizer, [*TOKENIZER_FILES, "*.jinja"])):
             shutil.copyfile(file, target / file.name)
         arguments = (source.graph, target / "model.onnx", recipe.quantization)
-        _in_worker(f"Writing {recipe.quantization}", "onnx_quantize:quantize", *arguments)
+        _in_worker(f"Writing {recipe.quantization}", onnx_quantize.quantize, *arguments)
 
     def describe(self, path: Path) -> dict[str, Any]:
         info = read_onnx(path / "model.onnx")
@@ -111,7 +112,7 @@ class Mlx(Format):
 
     def write(self, source: Checkpoint, recipe: Recipe, target: Path) -> None:
         folder = merge(source, target.with_name("merged")) if source.adapter else source.base
-        _in_worker(f"Writing {recipe.quantization}", "mlx_convert:convert", folder, target, recipe.quantization)
+        _in_worker(f"Writing {recipe.quantization}", mlx_convert.convert, folder, target, recipe.quantization)
 
 
 class Safetensors(Format):
@@ -133,9 +134,15 @@ def _named(extra: str, *packages: str) -> str:
     return ", ".join(f"{package} {version}" for package, version in versions(extra, *packages).items())
 
 
-def _in_worker(purpose: str, function: str, *arguments: object) -> None:
+def _export_onnx(checkpoint: Checkpoint, folder: Path) -> None:
+    from slmgate.devices.building.onnx_export import export  # It imports torch, which only the worker should do.
+
+    export(checkpoint, folder)
+
+
+def _in_worker(purpose: str, function: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
     log.info("%s.", purpose)
     try:
-        Worker(purpose, f"{__package__}.{function}", *arguments, env=_NO_TELEMETRY).close()
+        run_in_worker(purpose, function, *arguments, env=_NO_TELEMETRY)
     except BackendError as error:
         raise UsageError(str(error)) from None

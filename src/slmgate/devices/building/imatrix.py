@@ -15,7 +15,7 @@ import gguf
 import numpy as np
 
 from slmgate.backends.embedded.hardware import default_threads
-from slmgate.backends.embedded.process import Worker
+from slmgate.backends.embedded.process import run_in_worker
 from slmgate.errors import BackendError
 from slmgate.files.writing import replacing
 from slmgate.progress import log
@@ -27,7 +27,7 @@ def make_imatrix(model: Path, texts: Sequence[str], target: Path) -> None:
     """Writes the importance matrix of an unquantized GGUF. It reads the texts in order, up to a limit of tokens."""
     log.info("Making an importance matrix.")
     with replacing(target) as draft:
-        Worker("Making an importance matrix", f"{__name__}:collect", model, list(texts), draft).close()
+        run_in_worker("Making an importance matrix", collect, model, list(texts), draft)
 
 
 class _Tensor(ctypes.Structure):

@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from slmgate.backends.embedded.process import Worker
+from slmgate.backends.embedded.process import run_in_worker
 from slmgate.backends.gguf_file import BUILT_WITH_KEY
 from slmgate.devices.building.toolchain import Toolchain, run_tool
 from slmgate.errors import BackendError, DataError, UsageError
@@ -31,7 +31,7 @@ def quantize(source: Path, target: Path, recipe: Recipe, imatrix: Path | None, t
     log.info("Writing %s.", recipe.quantization)
     if toolchain.quantizer is None:
         try:
-            Worker("Quantizing", f"{__name__}:quantize_in_library", source, target, recipe, imatrix).close()
+            run_in_worker("Quantizing", quantize_in_library, source, target, recipe, imatrix)
         except BackendError as error:
             raise UsageError(str(error)) from None
         return
