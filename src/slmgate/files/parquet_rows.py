@@ -37,6 +37,7 @@ def batch_rows(path: Path, batches: Iterable[Any], reading: Reading) -> Iterator
     """The rows of Arrow record batches, numbered from 1."""
     number = unpacked = 0
     for batch in batches:
+        batch.validate(full=True)  # A damaged offset would crash the process.
         unpacked += batch.nbytes
         if reading.bounded and unpacked > MAX_UNPACKED_BYTES:
             raise too_large(path)

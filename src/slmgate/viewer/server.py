@@ -93,7 +93,10 @@ class Viewer:
         route = request.method, name
         if (handler := _PAGES.get(route) or _LABELLING.get(route)) is None:
             return web.Response(status=404, text="There is no such page.\n")
-        fields = await request.post() if request.method == "POST" else request.query
+        try:
+            fields = await request.post() if request.method == "POST" else request.query
+        except (ValueError, LookupError):
+            return web.Response(status=400, text="The form cannot be read.\n")
         visit = Visit(self.site, [(key, value) for key, value in fields.items() if isinstance(value, str)])
         threads = self._labeller if route in _LABELLING else self._readers
         return await self._loop.run_in_executor(threads, _respond, handler, visit)
