@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from slmgate.files.conll_rows import TAG
 from slmgate.scorers.json_text import NoJsonError, find_json
 from slmgate.scorers.text import as_text, normalized, shown
 
@@ -13,7 +14,6 @@ _LISTS = ("entities", "spans", "slots", "labels", "annotations", "ner", "ner_tag
 _TYPES = ("type", "label", "entity_group", "entity_type", "slot", "slot_name", "tag", "category", "entity", "name")
 _TEXTS = ("text", "word", "value", "span", "mention", "entity", "name")
 _OFFSETS = (("start", "end"), ("start_offset", "end_offset"), ("start_char", "end_char"), ("begin", "end"))
-_TAG = re.compile(r"O|[BIESLU]-(\S+)")
 _MARKED = re.compile(
     r"\[(?P<rasa_text>[^\[\]]++)\]\((?P<rasa_type>[\w.-]++)\)"
     r"|\[(?P<massive_type>[\w.-]++) ?: ?(?P<massive_text>[^\[\]]++)\]"
@@ -44,7 +44,7 @@ def read_spans(value: Any, source: str, key: str | None = None) -> list[Span]:
 
 def _from_text(text: str, source: str, key: str | None) -> list[Span]:
     words = text.split()
-    if words and all(map(_TAG.fullmatch, words)):
+    if words and all(map(TAG.fullmatch, words)):
         return _from_tags(words, source)
     marked = [
         {name.partition("_")[2]: part for name, part in m.groupdict().items() if part} for m in _MARKED.finditer(text)
@@ -78,7 +78,7 @@ def _from_json(value: Any, source: str, key: str | None) -> list[Span]:
         return [_from_object(value, source)] if is_one_span else list(_from_slots(value))
     if not isinstance(value, list):
         raise ValueError(f"{shown(value)} is no list of spans")
-    if value and all(isinstance(item, str) and _TAG.fullmatch(item) for item in value):
+    if value and all(isinstance(item, str) and TAG.fullmatch(item) for item in value):
         return _from_tags(value, source)
     return [span for item in value for span in _from_item(item, source)]
 

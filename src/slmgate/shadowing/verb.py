@@ -33,7 +33,6 @@ _LEAST_AUDIT = 0.05
 
 
 @verb
-@verb
 def shadow(
     model: ModelLike,
     baseline: ModelLike | None = None,

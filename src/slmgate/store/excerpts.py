@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from slmgate.records import SCORE, Outcome, Run
-from slmgate.store.store import Store, _decode_example, _decode_outcome, _restored
+from slmgate.store.store import Store, decode_example, decode_outcome, restored
 
 _OF_RUN = (
     "FROM stored_outcomes o CROSS JOIN stored_examples e ON e.dataset_sha256 = ? AND e.id = o.example WHERE o.run = ?"
@@ -86,9 +86,9 @@ def outcomes_at(store: Store, run: Run, positions: Sequence[int]) -> list[Outcom
     """The whole outcomes at these positions."""
     query = f"SELECT e.body, o.body {_OF_RUN} AND o.position = ?"
     rows = (store.db.execute(query, (*_keys(run), position)).fetchone() for position in positions)
-    stored = [(_decode_example(example), _decode_outcome(outcome)) for example, outcome in rows]
+    stored = [(decode_example(example), decode_outcome(outcome)) for example, outcome in rows]
     generations = store.generations(key for _, one in stored for key in one.generations if isinstance(key, str))
-    return [_restored(example, outcome, generations) for example, outcome in stored]
+    return [restored(example, outcome, generations) for example, outcome in stored]
 
 
 def _spelled(value: object) -> str:

@@ -41,8 +41,8 @@ class _StoredOutcome(msgspec.Struct, omit_defaults=True):
 
 
 _decode_generation = msgspec.json.Decoder(Generation).decode
-_decode_example = msgspec.json.Decoder(Example).decode
-_decode_outcome = msgspec.json.Decoder(_StoredOutcome).decode
+decode_example = msgspec.json.Decoder(Example).decode
+decode_outcome = msgspec.json.Decoder(_StoredOutcome).decode
 
 
 def _json(value: object) -> str:
@@ -199,12 +199,12 @@ class Store:
             "WHERE o.run = ? AND o.position >= ? AND o.position < ? ORDER BY o.position",
             (run.manifest.dataset_sha256, run.id, start, end),
         )
-        stored = [(_decode_example(example), _decode_outcome(body)) for example, body in rows]
+        stored = [(decode_example(example), decode_outcome(body)) for example, body in rows]
         keys = {key for _, outcome in stored for key in outcome.generations if isinstance(key, str)}
         generations = self.generations(keys)
         if len(stored) != end - start or len(generations) != len(keys):
             raise StoreError(f"a part of run {run.id} is missing")
-        return [_restored(example, outcome, generations) for example, outcome in stored]
+        return [restored(example, outcome, generations) for example, outcome in stored]
 
     @_explained
     def add_decision(self, entry: Entry, decision: Decision) -> None:
@@ -247,7 +247,7 @@ def _stored(outcome: Outcome) -> _StoredOutcome:
     )
 
 
-def _restored(example: Example, stored: _StoredOutcome, by_key: dict[str, Generation]) -> Outcome:
+def restored(example: Example, stored: _StoredOutcome, by_key: dict[str, Generation]) -> Outcome:
     generations = [by_key[entry] if isinstance(entry, str) else entry for entry in stored.generations]
     return Outcome(
         example,

@@ -27,13 +27,13 @@ def view(
 ) -> None:
     """Browse, compare, label and decide in a browser."""
     import contextlib
-    import getpass
     import time
     import webbrowser
 
     from slmgate.cli.messages import say
     from slmgate.config.loading import load_config
     from slmgate.ledger.reading import decisions
+    from slmgate.shadowing.labels import current_user
     from slmgate.viewer.server import Viewer
     from slmgate.viewer.sheets import open_sheet
     from slmgate.viewer.visit import Site
@@ -43,7 +43,7 @@ def view(
         decisions(config=config)  # Brings an older store up to date, which no page may do.
     for sheet in label or ():
         open_sheet(sheet, config)
-    site = Site(config, show_heldout, label or (), by or getpass.getuser())
+    site = Site(config, show_heldout, label or (), by or current_user())
     with contextlib.suppress(KeyboardInterrupt), Viewer(site, port) as viewer:
         print(viewer.url, flush=True)
         say("The viewer is at the address above. Anyone on this machine who has it can use it. Ctrl-C stops it.")
