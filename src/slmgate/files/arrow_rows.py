@@ -32,6 +32,8 @@ def read(path: Path, reading: Reading) -> Iterator[SourceRow]:
         for row in batch_rows(path, batches(), reading):
             named = {key: class_name(row.values[key], names) for key, names in classes.items() if key in row.values}
             yield SourceRow(row.line, row.values | named)
+    except MemoryError:
+        raise DataError(f"{path} is damaged, or it has a batch of rows that does not fit in memory.") from None
     except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise DataError(f"{path} is not Arrow data that can be read: {error}") from None
 

@@ -49,6 +49,8 @@ def _header_index(top: list[Line]) -> int:
 
 def _names(path: Path, number: int, cells: list[str]) -> list[str]:
     names = [column_name(cell) for cell in cells]
+    if not any(names):
+        raise row_error(path, number, f"the header names no column. {NO_HEADER_HINT}")
     while not names[-1]:
         names.pop()
     seen: set[str] = set()

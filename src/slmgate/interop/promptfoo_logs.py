@@ -6,7 +6,7 @@ from pathlib import Path
 
 from slmgate.data.examples import spelled
 from slmgate.files.output_rows import output_rows
-from slmgate.files.rows import SourceRow
+from slmgate.files.rows import SourceRow, row_error
 from slmgate.interop.logs import Keys, Log
 from slmgate.interop.score_files import read_score_rows
 from slmgate.records import SCORE
@@ -17,7 +17,10 @@ def read_promptfoo(path: Path, rows: Iterable[SourceRow], keys: Keys) -> Log:
     columns: dict[str, list[SourceRow]] = defaultdict(list)
     for row in output_rows(path, rows):
         values = row.values
-        scores = {**(values.get("namedScores") or {}), "assertions": values.get("score"), SCORE: values.get("success")}
+        named = values.get("namedScores") or {}
+        if not isinstance(named, dict) or "testIdx" not in values:
+            raise row_error(path, row.line, "a result of promptfoo needs a `testIdx`, and `namedScores` as an object.")
+        scores = {**named, "assertions": values.get("score"), SCORE: values.get("success")}
         # The variables identify the input, since the prompt may be what changed.
         own = {"id": values["testIdx"], "input": spelled(values.get("input") or ""), "scores": scores}
         columns[f"prompt-{values.get('promptIdx', 0)}"].append(SourceRow(row.line, values | own))
