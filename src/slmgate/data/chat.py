@@ -33,7 +33,7 @@ def read_messages(turns: list[Any]) -> list[Message]:
 def _message(number: int, turn: Any) -> Message:
     if isinstance(turn, dict) and isinstance(turn.get("from"), str) and "value" in turn:
         if turn["from"] == "function_call":
-            return _calling("", _as_list(_parsed(turn["value"])))
+            return _calling("", as_list(_parsed(turn["value"])))
         turn = {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": turn["value"]}
     if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
         raise ValueError(f'message {number} needs a "role" and a "content".')
@@ -58,7 +58,7 @@ def _with_usual_parts(message: Message) -> Message:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in _CALL_PARTS:
             call = {"name": part.get("name"), "arguments": part.get("input") or part.get("arguments") or {}}
-            functions += _as_list(_parsed(part["value"])) if "value" in part else [part.get("function", call)]
+            functions += as_list(_parsed(part["value"])) if "value" in part else [part.get("function", call)]
         elif kind in _TEXT_PARTS and (kind != "text" or "text" not in part):
             parts.append({"type": "text", "text": part.get("text") or part.get("value") or part.get("content")})
         else:
@@ -93,7 +93,7 @@ def answer_of(message: Message, with_tools: bool) -> Any:
 
 def gold_of(value: Any, with_tools: bool) -> Any:
     """A gold that is written as an assistant's message, or as a list that ends in one, is what the message says."""
-    turns = _as_list(value)
+    turns = as_list(value)
     if not is_turns(turns) or turns[-1].get("role", turns[-1].get("from")) not in ("assistant", "gpt", "function_call"):
         return value
     if not turns[-1].keys() & {"content", "value", "tool_calls"}:
@@ -110,7 +110,7 @@ def text_of(message: Message) -> str:
     return "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 

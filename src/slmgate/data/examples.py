@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from slmgate.data.chat import answer_of, gold_of, is_turns, read_messages
+from slmgate.data.chat import answer_of, as_list, gold_of, is_turns, read_messages
 from slmgate.data.columns import CHAT_KEYS, USUAL, from_cell, from_json, keys_by_name
 from slmgate.data.columns import EXPECTED_KEYS as EXPECTED_KEYS
 from slmgate.data.columns import INPUT_KEYS as INPUT_KEYS
@@ -179,9 +179,9 @@ def slice_names(listed: Any, columns: dict[str, Any]) -> tuple[str, ...]:
         listed, columns = None, {**listed, **columns}
     if isinstance(listed, str):
         listed = SLICE_SEPARATOR.split(listed)
-    names = {label(name, "slice") for name in _as_list(listed)}
+    names = {label(name, "slice") for name in as_list(listed)}
     for column, values in columns.items():
-        names.update(f"{column}:{text}" for value in _as_list(values) if (text := label(value, column)))
+        names.update(f"{column}:{text}" for value in as_list(values) if (text := label(value, column)))
     if OVERALL in names:
         raise ValueError(f"the slice name {OVERALL!r} is reserved for all examples together. Rename it.")
     return tuple(sorted(filter(None, names)))
@@ -225,7 +225,3 @@ def _composed(value: Any) -> Any:
 
 def _is_objects(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, NoneType, SimpleNamespace
 
 from slmgate.hashing import digest
 
-_SCALARS = str | bytes | int | float | complex | PurePath | Enum | re.Pattern | None
+_SCALARS = (str, bytes, int, float, complex, PurePath, Enum, re.Pattern, NoneType)
 
 
 def name_of(function: object) -> str:
