@@ -75,7 +75,7 @@ def _row(outcome: Outcome, withheld: bool) -> dict[str, Any]:
 
 def _answer(generation: Generation) -> dict[str, Any]:
     rare = {"tool_calls": generation.tool_calls, "thinking": generation.thinking}
-    row = {
+    row: dict[str, Any] = {
         "output": None if generation.failed else generation.text,
         "finish_reason": generation.finish_reason,
         **{key: value for key, value in rare.items() if value},
