@@ -55,7 +55,7 @@ def rate():
     for _ in range(2):
         best.append(2 * 2048**3 / min(seconds(layer, rows)[0] for _ in range(5)) / 1e9)
         pack_linear_layers(layer, keep_weights=True)
-    table("float32", "tokens a second", "GFLOP/s in the weights", "share of the limit")
+    table("float32", "tokens per second", "GFLOP/s in the weights", "share of the limit")
     row("a 2048 by 2048 product", "", f"{max(best):.0f}", "100%")
     tickets = [ticket["input"] for ticket in make_tickets(160, seed=0)]
     prompts = [ask(f"{n} " + " ".join(tickets[n::32]), max_tokens=1) for n in range(16)]

@@ -77,7 +77,7 @@ def plain(text: object, style: str = "") -> Text:
 
 
 def table(*headers: str, right: Iterable[str] = ()) -> Table:
-    """A table in the house style. The columns named in `right` hold numbers."""
+    """A table in slmgate's standard style. The columns named in `right` hold numbers."""
     result = Table(box=None, pad_edge=False, header_style="bold")
     numeric = set(right)
     for header in headers:

@@ -178,7 +178,7 @@ class Choice(Scorer):
         return letters | {following[1]} if following and in_order else letters
 
     def _mentioned(self, text: str) -> Letters:
-        """The letters that prose puts forward. "Vitamin C" and "not B" put none forward."""
+        """The letters that prose proposes as the answer. "Vitamin C" and "not B" propose none."""
         letters: set[str] = set()
         for letter in self._letters(text):
             start = letter.start()
@@ -228,6 +228,6 @@ def _starts_with_first_option(text: str, example: Example) -> bool:
 
 
 def _undecorated(text: str, example: Example) -> str:
-    """An emphasised letter gets brackets, since it is then no article."""
+    """An emphasised letter gets brackets, because it cannot be the article "a"."""
     text = _DECORATION.sub(" ", _EMPHASISED.sub(r"(\1)", _in_latin(composed(text, "NFKC"), example)))
     return re.sub(r" (?=[.,:)])", "", re.sub(r"[ \t]+", " ", text)).strip()

@@ -78,7 +78,7 @@ def other_guess(text: str, match: re.Match[str], point: str) -> re.Match[str] | 
 
 
 def _same_unit(text: str, first: re.Match[str], second: re.Match[str]) -> bool:
-    """A text like "90 minutes or 1.5 hours" says one thing twice, where "5 or 6 days" guesses."""
+    """ "90 minutes or 1.5 hours" states one value twice, while "5 or 6 days" gives two guesses."""
     units = [re.match(r" ?(%|[a-z]*)", text[match.end() : match.end() + 20]) for match in (first, second)]
     before, after = (unit[1] if unit else "" for unit in units)
     return before == after or ((before in ("", "to") or bool(EITHER.match(text, first.end() + 1))) and after != "%")

@@ -1,4 +1,4 @@
-"""The number that an answer settles on, compared as a value."""
+"""The final number of an answer, compared by value."""
 
 import re
 from collections.abc import Hashable, Iterator
@@ -114,7 +114,7 @@ class Number(Scorer):
         final = expected.rpartition("####")[2].strip() if isinstance(expected, str) else expected
         gold = amount(final, decimal_point(self.settings.locale))
         if gold is None:
-            raise ValueError(f"`expected` is {shown(expected)}, which is no number")
+            raise ValueError(f"`expected` is {shown(expected)}, which is not a number")
         return gold
 
     def _extract(self, text: str) -> _Reading | None:

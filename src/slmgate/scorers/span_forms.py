@@ -77,7 +77,7 @@ def _from_json(value: Any, source: str, key: str | None) -> list[Span]:
         is_one_span = value.keys() & {"type", "label"} and value.keys() & {"text", "start"}
         return [_from_object(value, source)] if is_one_span else list(_from_slots(value))
     if not isinstance(value, list):
-        raise ValueError(f"{shown(value)} is no list of spans")
+        raise ValueError(f"{shown(value)} is not a list of spans")
     if value and all(isinstance(item, str) and TAG.fullmatch(item) for item in value):
         return _from_tags(value, source)
     return [span for item in value for span in _from_item(item, source)]
@@ -96,7 +96,7 @@ def _from_item(item: Any, source: str) -> list[Span]:
         case [str(text), str(kind)]:
             # The text is the one that the input holds.
             return [Span(text, kind) if kind in source and text not in source else Span(kind, text)]
-    raise ValueError(f"{shown(item)} is no span. Tags that are numbers need their names, such as B-PER")
+    raise ValueError(f"{shown(item)} is not a span. Tags that are numbers need their names, such as B-PER")
 
 
 def _from_object(item: dict[str, Any], source: str) -> Span:

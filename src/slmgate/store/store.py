@@ -29,7 +29,7 @@ _HEADER = "SELECT id, model, task, dataset, time, manifest FROM stored_runs"
 
 
 class _StoredOutcome(msgspec.Struct, omit_defaults=True):
-    """An outcome with its generations as keys. A failed generation has no key, and stands whole."""
+    """An outcome with its generations as keys. A failed generation has no key, and is stored inline."""
 
     generations: list[str | Generation] = []
     scores: dict[str, float] = {}
@@ -58,7 +58,7 @@ def _explained(method: Callable[Concatenate["Store", P], T]) -> Callable[Concate
             if isinstance(error.__cause__, sqlite3.Error | OSError | msgspec.DecodeError | StoreError):
                 raise
             raise StoreError(
-                f"The store {store.path} cannot be used: {error}. SLMGATE_HOME can name another folder."
+                f"The store {store.path} cannot be used: {error}. Set SLMGATE_HOME to use another folder."
             ) from error
 
     return call
@@ -74,7 +74,7 @@ class Store:
     def _open(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
-        # With a write-ahead log, this survives any crash of ours; a power cut can lose only the newest outputs.
+        # With a write-ahead log, this survives a crash of slmgate. A power cut can lose only the newest outputs.
         self.db.execute("PRAGMA synchronous = NORMAL")
         # Keys are random, so each output changes another page. Fewer checkpoints write each page fewer times.
         self.db.execute("PRAGMA wal_autocheckpoint = 10000")
@@ -120,7 +120,7 @@ class Store:
 
     @_explained
     def add_generation(self, key: str, generation: Generation) -> Generation:
-        """Commits the generation, and returns the one that stands: the first that was stored under its key."""
+        """Commits the generation. If its key is already stored, returns the earlier generation instead."""
         body = _json(replace(generation, key=""))
         added = self.db.execute("INSERT OR IGNORE INTO stored_generations VALUES (?, ?)", (key, body)).rowcount
         return replace(generation, key=key) if added else self.generations([key])[key]

@@ -1,4 +1,4 @@
-"""An object in a process of its own: a crash in native code ends only that process, and closing it frees all memory."""
+"""Runs an object in a separate process, so that a native crash is contained and closing it frees all memory."""
 
 import gc
 import importlib

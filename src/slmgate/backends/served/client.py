@@ -1,4 +1,4 @@
-"""One HTTP exchange at a time, with every way that it can go wrong turned into a `Failure`."""
+"""Single HTTP requests. Every kind of error becomes a `Failure`."""
 
 import asyncio
 import os
@@ -29,7 +29,7 @@ _EXCERPT_CHARACTERS = 500
 
 
 class Failure(BackendError):
-    """`status` is None where no whole reply came. `refused` says that no connection could be made."""
+    """`status` is None if no complete reply arrived. `refused` is true if the connection failed."""
 
     def __init__(
         self, message: str, status: int | None = None, *, retry_after: float = 0, refused: bool = False
@@ -70,7 +70,7 @@ class Client:
         with _ctrl_c_cancels(task):
             if not _is_in_a_loop():
                 return self._loop.run_until_complete(task)
-            # A notebook runs a loop of its own in this thread.
+            # A notebook already runs an event loop in this thread.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(self._loop.run_until_complete, task).result()
 
@@ -79,12 +79,12 @@ class Client:
         self._loop.close()
 
     async def fetch(self, endpoint: Endpoint, url: URL, kind: type[T], body: object = None) -> T:
-        """Gets a JSON value, or posts `body` for one."""
+        """Sends a GET, or a POST with `body`, and returns the JSON reply."""
         async with self._exchange(endpoint, url, None if body is None else msgspec.json.encode(body)) as response:
             return decode(await _read(endpoint, response), kind, endpoint)
 
     async def probe(self, endpoint: Endpoint, url: URL, kind: type[T]) -> T | None:
-        """Asks for what the server need not have. Only a refused connection is a failure."""
+        """Requests an optional route. Only a refused connection is a failure."""
         try:
             return await asyncio.wait_for(self.fetch(endpoint, url, kind), _PROBE_SECONDS)
         except TimeoutError:
@@ -130,7 +130,7 @@ class Client:
             raise Failure(f"{endpoint} gave no reply in {self.timeout:g} s (see `timeout`)") from None
         except (aiohttp.ClientError, OSError) as error:
             # The error's own text may quote the URL or the headers.
-            raise Failure(f"{endpoint} broke off its reply ({type(error).__name__})") from None
+            raise Failure(f"{endpoint} closed the connection during its reply ({type(error).__name__})") from None
 
 
 def _trusted_certificates() -> ssl.SSLContext | None:
@@ -195,7 +195,7 @@ async def _read(endpoint: Endpoint, response: aiohttp.ClientResponse) -> bytes:
 
 
 def _excerpt(endpoint: Endpoint, body: bytes) -> str:
-    """Secrets go before the text is cut, or half of one could stay."""
+    """Secrets are removed before the text is shortened. Otherwise half of a secret could remain."""
     text = endpoint.redact(body.decode(errors="replace"))
     return " ".join(text[: 10 * _EXCERPT_CHARACTERS].split())[:_EXCERPT_CHARACTERS] or "(empty)"
 
@@ -204,7 +204,7 @@ def _rejection(endpoint: Endpoint, response: aiohttp.ClientResponse, body: bytes
     status = response.status
     message = f"{endpoint} answered {status}: {_excerpt(endpoint, body)}"
     if status < 400:
-        message = f"{endpoint} answered {status}, a redirect. None is followed: name the final URL"
+        message = f"{endpoint} answered {status}, a redirect. Redirects are not followed, so give the final URL"
     elif status in (401, 403):
         message += f" (the key comes from {DEFAULT_KEY_VARIABLE}, or from the variable that `api_key_env` names)"
     return Failure(message, status, retry_after=_seconds_until(response.headers.get("Retry-After", "")))

@@ -18,7 +18,7 @@ def convert(checkpoint: Checkpoint, kind: str, scratch: Path, toolchain: Toolcha
     if checkpoint.adapter:
         merge(checkpoint, staged)
     else:
-        # The converter runs a checkpoint's own code for some architectures, so it is shown none.
+        # The converter runs a checkpoint's custom code for some architectures, so that code is hidden from it.
         staged.mkdir()
         for file in checkpoint.base.iterdir():
             if file.is_file() and file.suffix != ".py":

@@ -1,4 +1,4 @@
-"""An unquantized GGUF to a quantized one, stamped with where it came from."""
+"""Quantizes a GGUF file, and records its source in the metadata."""
 
 import ctypes
 import os
@@ -77,7 +77,7 @@ def _zero_terminated(kind: Any, entries: list[Any]) -> Any:
 
 
 def _read_importances(path: Path) -> dict[str, Any]:
-    """Each tensor's mean squared input. An expert that saw no token counts as evenly important."""
+    """Each tensor's mean squared input. An expert that saw no token gets uniform importance."""
     try:
         tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
     except (ValueError, IndexError):
