@@ -175,6 +175,7 @@ def test_a_model_that_is_sure_of_its_mistakes_is_blocked(gate):
     decision = gate(new=(0.95, 0.95), old=(0.95, 0.05))
     assert {row.metric: (round(row.baseline, 6), round(row.candidate, 6), row.verdict) for row in decision.rows} == {
         "score": (0.8, 0.8, "no-significant-change"),
+        "brier_score": (0.0025, 0.1825, "regressed"),
         "calibration_error": (0.05, 0.15, "regressed"),
         "confident_accuracy": (1.0, 0.8, "regressed"),
         "confident_errors": (0.0, 0.2, "regressed"),

@@ -7,6 +7,7 @@ from slmgate.records import GOLD_PROBABILITY, Example, Score
 from slmgate.scorers.base import Answer, Scorer, ScorerSettings, Unscored
 from slmgate.scorers.text import normalized, spellings
 
+BRIER_SCORE = "brier_score"
 CALIBRATION_ERROR = "calibration_error"
 COVERAGE = "coverage"
 CONFIDENT_ACCURACY = "confident_accuracy"
@@ -35,20 +36,20 @@ class ConfidenceSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class Confidence(Derived):
-    """The expected calibration error, and the accuracy and coverage at a threshold."""
+    """The Brier score, the expected calibration error, and the accuracy and coverage at a threshold."""
 
     version = 1
     settings: ConfidenceSettings
 
     def details(self, example: Example) -> Iterable[str]:
-        return (COVERAGE, CONFIDENT_ERRORS) if self.settings.threshold else ()
+        return (BRIER_SCORE, COVERAGE, CONFIDENT_ERRORS) if self.settings.threshold else (BRIER_SCORE,)
 
     def corpus_metrics(self) -> Mapping[str, str]:
         at_threshold = {CONFIDENT_ACCURACY: "confident_right / confident"} if self.settings.threshold else {}
         return {CALIBRATION_ERROR: "sum(abs(right - confidence)) / sum(n)", **at_threshold}
 
     def lower_is_better(self) -> Iterable[str]:
-        return (CALIBRATION_ERROR, CONFIDENT_ERRORS) if self.settings.threshold else (CALIBRATION_ERROR,)
+        return (BRIER_SCORE, CALIBRATION_ERROR, *([CONFIDENT_ERRORS] if self.settings.threshold else []))
 
     def manifest(self) -> dict[str, Any]:
         return super().manifest() | {"lower_is_better": list(self.lower_is_better())}
@@ -59,10 +60,11 @@ class Confidence(Derived):
             return Unscored("the task's `confidence` needs log-probabilities, and the backend gave none")
         level = min(int(confidence * self.settings.bins), self.settings.bins - 1)
         counts = {f"n.{level}": 1.0, f"right.{level}": right, f"confidence.{level}": confidence}
+        details = {BRIER_SCORE: (confidence - right) ** 2}
         if not self.settings.threshold:
-            return Score(right, counts=counts)
+            return Score(right, details=details, counts=counts)
         used = float(confidence >= self.settings.threshold)
-        details = {COVERAGE: used, CONFIDENT_ERRORS: used * (1 - right)}
+        details |= {COVERAGE: used, CONFIDENT_ERRORS: used * (1 - right)}
         return Score(right, details=details, counts=counts | {"confident": used, "confident_right": used * right})
 
 
