@@ -135,7 +135,7 @@ class GateCallback(TrainerCallback):  # type: ignore[misc]
             for reason in [one for one in self.best.decision.reasons if one.level == "warn"][:_MOST_REASONS]:
                 log.warning("It passed with a warning. %s", reason.message)
         elif self.history:
-            log.warning("The model passed the gate at none of the %d steps that were gated.", len(self.history))
+            log.warning("No step passed the gate.")
 
     def _on_main_process(self, work: Callable[[], T]) -> T:
         """The other processes wait for the result, because all must log the same and stop at the same step."""
