@@ -19,6 +19,8 @@ NAMES = [
     "report",
     "in_memory",
     "viewer",
+    "likelihood",
+    "trace",
     "shadow",
     "early_pass",
     "verdicts",

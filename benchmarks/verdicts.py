@@ -48,10 +48,10 @@ def blocks():
         "12 tasks, each with 2 critical slices of 50": (12, 2, 50, ("*",)),
     }
     rows = (
-        [name, *(gate_rates.false_block_rate(*shape, rate, 1_000, critical) for rate in (0.05, 0.25))]
+        [name, *(gate_rates.false_block_rate(*shape, rate, 500, critical) for rate in (0.05, 0.25))]
         for name, (*shape, critical) in suites.items()
     )
-    table("Blocks of an equal model with every guard on, 1,000 trials", ["suite", "5% lost and gained", "25%"], rows)
+    table("Blocks of an equal model with every guard on, 500 trials", ["suite", "5% lost and gained", "25%"], rows)
 
 
 def passes():

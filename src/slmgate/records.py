@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from slmgate.hashing import digest as digest
 from slmgate.hashing import hashed
@@ -244,7 +245,9 @@ class Prompting(Struct, frozen=True, kw_only=True):
 
     @property
     def sha256(self) -> str:
-        return digest([hashed(self), msgspec.json.encode(self.schema)])
+        """A hash for the ledger. It leaves out the seed, because sampling with a new seed is only another try."""
+        unseeded = replace(self, decoding=replace(self.decoding, seed=0))
+        return digest([hashed(unseeded), msgspec.json.encode(self.schema)])
 
 
 class Selection(Struct, frozen=True):

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from slmgate import records
-from slmgate.hashing import HASHED
+from slmgate.hashing import HASHED, generation_key
 from slmgate.records import Continuation, Decoding, Identity, Manifest, Prompting, Request, Selection
 from slmgate.runs.model import generation_keys
 
@@ -31,3 +31,11 @@ def test_the_keys_of_format_1_are_unchanged():
 
 def test_a_later_field_changes_the_key_once_it_is_set():
     assert len(set(generation_keys(IDENTITY, [REQUEST, replace(REQUEST, logprobs=True)]))) == 2
+
+
+def test_outputs_for_prompts_that_format_1_garbled_are_not_reused():
+    templated = replace(IDENTITY, chat_template="{{ messages }}")
+    in_parts = replace(REQUEST, messages=[{"role": "user", "content": [{"type": "text", "text": "Hi"}]}])
+    in_format_1 = [generation_key(templated.sha256, request, ["e"]) for request in (REQUEST, in_parts)]
+    today = generation_keys(templated, [REQUEST, in_parts])
+    assert (today[0] == in_format_1[0], today[1] == in_format_1[1]) == (True, False)

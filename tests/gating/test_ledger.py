@@ -156,7 +156,7 @@ class TestNoisyServer:
             yield
 
     def test_trying_again_lifts_no_block(self, team, lucky):
-        team.write(gate={"baseline": "prod", "seed": 7})
+        team.write(gate={"baseline": "prod", "seed": 7}, tasks={"t": {"data": "data.jsonl", "decoding": {"seed": 7}}})
         again = slmgate.gate("noisy", limit=200)
         assert again.decision == "block" and again.reasons[0].standing == slmgate.decisions().decisions[1].id
         refused("noisy", "Trying again cannot")

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from support.scores import decided, flips, runs_of
 
 from slmgate.config.policy import Policy
-from slmgate.gating.decide import decide
+from slmgate.gating.decide import case_of
 from slmgate.gating.evidence import Evidence
 from slmgate.gating.pairs import Pair
+from slmgate.gating.rules import apply_rules
 
 GUARDS = {"max_unproven_drop": 0.10, "block_any_slice": 0.25, "max_drift": 0.05}
 CHURN = 0.06
@@ -35,4 +36,7 @@ def false_block_rate(tasks, slices, size, rate, trials, critical=("*",)):
         rows = [(draw < 1 - rate, draw >= rate, (f"s{place % slices}",)) for place, draw in enumerate(draws)]
         return Pair(*(replace(run, task=f"t{task}") for run in runs_of(rows)), policy)
 
-    return np.mean([decide(Evidence([*map(pair, range(tasks))]), policy).decision == "block" for _ in range(trials)])
+    def is_blocked(pairs):
+        return any(reason.level == "block" for reason in apply_rules(case_of(Evidence(pairs))))
+
+    return np.mean([is_blocked([*map(pair, range(tasks))]) for _ in range(trials)])

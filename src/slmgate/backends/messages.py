@@ -42,6 +42,11 @@ def normalize(messages: Sequence[Message], *, keep_ids: bool = True) -> list[Mes
     return normalized
 
 
+def is_plain(messages: Sequence[Message]) -> bool:
+    """Whether every message is text, with no tool call."""
+    return all(isinstance(message.get("content"), str) and not message.get("tool_calls") for message in messages)
+
+
 def normalize_tools(tools: Sequence[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
     """Tool definitions with OpenAI's nesting, or None if there are none."""
     return [_nested(tool) for tool in tools] if tools else None
@@ -119,7 +124,7 @@ def _content(message: Message) -> str | list[Any]:
 
 
 def _are_parts(content: object) -> bool:
-    """Tells message parts from data, such as the list of records that a tool returned."""
+    """Distinguishes message parts from data, such as the list of records that a tool returned."""
     kinds = (*_TEXT_TYPES, "image", "image_url", "input_image", "input_audio")
     return (
         isinstance(content, list)

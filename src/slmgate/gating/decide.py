@@ -36,18 +36,11 @@ def decide(
         waivers: The waivers for this candidate. They do not apply to a run that stopped before its end.
         show_heldout: Whether the decision may quote held-out examples.
     """
-    pairs = evidence.pairs
-    main, (baseline, candidate) = evidence.main_pairs, sides_of(evidence)
-    pooling = pooled_pairs(pairs)
-    results = corrected(row_results(pairs) + ([pooled_result(pooling)] if pooling else []), evidence.spent)
-    pooled = results.pop() if pooling else None
-    # A pair that was stopped for how it looked is shown, but a test for a fixed size would be biased on it.
-    whole = [pair for pair in pairs if not pair.stopped_early]
-    case = Case(baseline, candidate, whole, [r for r in results if not r.pair.stopped_early], pooled)
-    reasons = _without_repeats([*evidence.findings, *apply_rules(case)])
+    pairs, main, case = evidence.pairs, evidence.main_pairs, case_of(evidence)
+    reasons = _without_repeats([*evidence.findings, *apply_rules(_unstopped(case))])
     reasons = [with_waiver(reason, () if evidence.stopped else waivers) for reason in reasons]
     reasons.sort(key=lambda reason: _PRECEDENCE.index(reason.level))
-    rows = [result.row for result in results] + evidence.rows
+    rows = [result.row for result in case.results] + evidence.rows
     changed = [changes(pair, show_heldout) for pair in sorted(pairs, key=lambda pair: pair.role != "task")]
     troubled = {reason.task for reason in reasons if reason.rule in _EXPLAINED}
     explanations = [one for pair in main if pair.task in troubled for one in explain(pair, show_heldout)]
@@ -55,8 +48,8 @@ def decide(
     return Decision(
         decision=ruling(reasons),
         policy=_policy_in_force(policy, main),
-        baseline=baseline,
-        candidate=candidate,
+        baseline=case.baseline,
+        candidate=case.candidate,
         reasons=reasons,
         rows=rows,
         changed=[change for shown, _ in changed for change in shown] + evidence.changed,
@@ -67,10 +60,24 @@ def decide(
         calibrations=[one for at, one in enumerate(evidence.calibrations) if one not in evidence.calibrations[:at]],
         open_drop=open_drop,
         proven=proven,
-        pooled=pooled and pooled.row,
+        pooled=case.pooled.row if case.pooled else None,
         waivers=[reason.waiver for reason in reasons if reason.waiver],
         **evidence.figures,
     )
+
+
+def case_of(evidence: Evidence) -> Case:
+    """The evidence with every row tested and corrected, as the rules see it."""
+    pooling = pooled_pairs(evidence.pairs)
+    results = corrected(row_results(evidence.pairs) + ([pooled_result(pooling)] if pooling else []), evidence.spent)
+    pooled = results.pop() if pooling else None
+    return Case(*sides_of(evidence), evidence.pairs, results, pooled)
+
+
+def _unstopped(case: Case) -> Case:
+    """A pair that was stopped for how it looked is shown, but a test for a fixed size would be biased on it."""
+    pairs = [pair for pair in case.pairs if not pair.stopped_early]
+    return case._replace(pairs=pairs, results=[result for result in case.results if not result.pair.stopped_early])
 
 
 def ruling(reasons: Iterable[Reason]) -> Ruling:

@@ -193,7 +193,7 @@ def _heldout_tries(project: Project, entry: Entry) -> Evidence:
     others = set().union(*map(tried, entries(project.store))) - tried(entry)
     message = (
         f"{count(len(others), 'other candidate')} had been tried on the held-out split of {names[0]} before this one. "
-        "The more are tried, the more a pass owes to luck."
+        "Each further candidate makes it more likely that a pass is luck."
     )
     notes = [Reason(level="note", rule="heldout-tries", task=names[0], message=message)] if others else []
     return Evidence(findings=notes, figures={"heldout_tries": len(others)})

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from slmgate.backends.base import Answers, Backend, KnowsItsInputs, Traits, traits_of
 from slmgate.backends.embedded.backend import PLAIN_TEMPLATE
 from slmgate.backends.likelihoods import answer_any, gives_likelihoods
+from slmgate.backends.messages import is_plain
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import UsageError
 from slmgate.hashing import generation_key, hashed
@@ -28,7 +29,13 @@ OpenBackend = Callable[[ModelSpec, Place], Backend]
 def generation_keys(identity: Identity, requests: Sequence[Request]) -> list[str]:
     """The key under which the store keeps this model's answer to each request."""
     model = identity.sha256
-    return [generation_key(model, r, [getattr(r, field) for field in identity.answers_by]) for r in requests]
+    return [generation_key(model, request, _selectors(identity, request)) for request in requests]
+
+
+def _selectors(identity: Identity, request: Request) -> list[str]:
+    selectors = [getattr(request, field) for field in identity.answers_by]
+    # Format 1 gave such messages to the template as they were, so its outputs for them answered a garbled prompt.
+    return [*selectors, "normalized"] if identity.chat_template and not is_plain(request.messages) else selectors
 
 
 class Model:

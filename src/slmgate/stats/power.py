@@ -9,7 +9,7 @@ from functools import lru_cache
 from math import sqrt
 from statistics import NormalDist
 
-from slmgate.stats.intervals import tango
+from slmgate.stats.intervals import Z, tango
 
 POWER = 0.8
 MOST_EXAMPLES = 10**8
@@ -27,18 +27,19 @@ def examples_to_rule_out(max_drop: float, churn: float, drop: float = 0.0) -> in
 
     Here `churn` is the share of examples that change in all, with those of the `drop`.
     """
-    return _first(lambda n: _interval(n, churn, drop, 0.5 if drop else 0)[0] >= -max_drop, MOST_EXAMPLES)
+    return _first(lambda n: _lower_bound(n, churn, drop) >= -max_drop, MOST_EXAMPLES)
 
 
 def examples_to_confirm(churn: float, drop: float) -> int | None:
     """The size at which a slice with these rates gets an interval below zero."""
-    return _first(lambda n: _interval(n, churn, drop, -0.5)[1] < 0, MOST_EXAMPLES)
+    # Tango's interval excludes zero exactly when McNemar's score test does. One example allows for rounding.
+    return _first(lambda n: n * drop - 1 > Z * sqrt(n * max(churn, drop)), MOST_EXAMPLES)
 
 
-def _interval(n: int, churn: float, drop: float, rounding: float) -> tuple[float, float]:
-    """Real counts are whole numbers. `rounding` is added to the losses and subtracted from the gains."""
-    gain = max(churn - drop, 0) / 2
-    return tango(min(max(n * (gain + drop) + rounding, 0), n), max(n * gain - rounding, 0), n)
+def _lower_bound(n: int, churn: float, drop: float) -> float:
+    """Real counts are whole numbers, so half a gain is counted as a loss when there is a drop."""
+    gain, rounding = max(churn - drop, 0) / 2, 0.5 if drop else 0
+    return tango(min(n * (gain + drop) + rounding, n), max(n * gain - rounding, 0), n)[0]
 
 
 def examples_to_detect(drop: float, max_drop: float, churn: float, alpha: float) -> int | None:

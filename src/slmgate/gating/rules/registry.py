@@ -10,7 +10,7 @@ from slmgate.results.decision import Level, Reason, Row, Side
 
 
 class Case(NamedTuple):
-    """All that a rule can look at. It holds no pair that a sequential test has judged already."""
+    """All that a rule can look at. A rule is given no pair that a sequential test has already judged."""
 
     baseline: Side
     candidate: Side
