@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import slmgate
@@ -46,3 +47,21 @@ def test_the_pack_opens_whole(written, project):
     shutil.rmtree(project / ".slmgate")
     assert [run.id for run in slmgate.unpack("runs.slmpack").runs] == list(written)
     assert all(holds(slmgate.export(run, show_heldout=True), rows) for run, rows in written.items())
+
+
+def contains(today, then):
+    """Later releases may add keys at any depth."""
+    if isinstance(then, dict):
+        return all(key in today and contains(today[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(today) == len(then) and all(map(contains, today, then))
+    return today == then
+
+
+def test_the_ledger_opens_whole(written, project):
+    entries = slmgate.decisions().decisions
+    assert entries[-1].candidate == "new"
+    if (project / "decisions.json").exists():  # Format 1 kept only each ruling.
+        shown = msgspec.json.decode(msgspec.json.encode([slmgate.show(entry.id) for entry in entries]))
+        assert contains(shown, json.loads((project / "decisions.json").read_text(encoding="utf-8")))
+        assert slmgate.promote("new").waivers[0].by == "release team"
