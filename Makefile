@@ -7,7 +7,7 @@ export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 # pip compiles nothing below, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-gguf test lint benchmarks
+.PHONY: demo demo-gguf test quick lint benchmarks
 .PRECIOUS: .venv/with-%
 
 demo: .venv/with-transformers
@@ -16,8 +16,15 @@ demo: .venv/with-transformers
 demo-gguf: .venv/with-build
 	$(BIN)/slmgate demo --gguf
 
+# Two processes share the cores, so a thread that waits for work must not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: .venv/with-dev
-	$(BIN)/pytest
+	$(PYTEST)
+
+# The tests that load no model and need no compiler, browser or cluster.
+quick: .venv/with-quick
+	$(PYTEST) -m "not weights and not slow"
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

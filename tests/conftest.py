@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from filelock import FileLock
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -87,10 +88,10 @@ def gguf(pytestconfig):
         import slmgate
 
         path = pytestconfig.cache.mkdir("gguf") / f"small.{quantization}.gguf"
-        if not path.exists():
-            slmgate.build(
-                SMALL_MODEL if quantization == "F16" else build("F16"), quantization=quantization, output=path
-            )
+        with FileLock(f"{path}.lock"):  # Another test process may be building it.
+            if not path.exists():
+                source = SMALL_MODEL if quantization == "F16" else build("F16")
+                slmgate.build(source, quantization=quantization, output=path)
         return path
 
     return build
