@@ -51,9 +51,10 @@ def trace(
     with Project(options) as project:
         check_policy(project, critical)
         chain = [project.model(model) for model in models]
-        _check(project, chain)
+        _pin(chain)
         if len(chain) == 1:
-            _check(project, chain := [*earlier_stages(project, chain[0], llama_cpp), *chain])
+            _pin(chain := [*earlier_stages(project, chain[0], llama_cpp), *chain])
+        project.check(chain)
         tracer = Tracer(project, probe_requests(chain[0], project.tasks), critical, show_heldout)
         for model in dict.fromkeys(chain):
             tracer.visit(model)
@@ -73,10 +74,10 @@ def trace(
         )
 
 
-def _check(project: Project, chain: list[Model]) -> None:
+def _pin(chain: list[Model]) -> None:
     for model in chain:
         with closing(model):  # A runner loads its model to report its identity.
-            project.check([model])
+            _ = model.identity
 
 
 def _outcome(stages: list[Stage], whole: Step) -> Literal["sound", "harm", "cumulative", "inconclusive"]:
