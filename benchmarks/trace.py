@@ -117,8 +117,9 @@ def doubled_bos():
 
 
 def harmful_quantization():
+    """Ternary weights. They are meant for models that were trained for them."""
     *before, _ = sound()
-    return [*before, build(before[-1], "merged.Q2_K.gguf", "Q2_K")], "merged.Q2_K.gguf"
+    return [*before, build(before[-1], "merged.TQ2_0.gguf", "TQ2_0")], "merged.TQ2_0.gguf"
 
 
 CASES = {
