@@ -32,7 +32,8 @@ def test_an_equal_model_is_proved_from_its_disagreements_and_promoted(traffic, r
 
 def test_a_worse_model_is_blocked_and_another_seed_does_not_lift_that(traffic, run, finish):
     decision, asked = finish("worse")
-    assert (decision.decision, rules(decision)) == ("block", {"critical-regression"}) and len(asked) <= 60
+    assert (decision.decision, rules(decision)) == ("block", {"critical-regression"})
+    assert decision.shadow.labelled == len(asked) <= 60
     assert all(
         (change.baseline.output, change.expected) == ("yes", "yes") for change in decision.changed if change.worse
     )

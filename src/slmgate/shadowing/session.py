@@ -71,6 +71,8 @@ class Session:
             wanted: How many disagreements should wait for a label.
             stored_only: Whether to stop at the first output that is not stored, so that no model is loaded.
         """
+        self.standing.visit.recall_labelled()
+        self._standing = None
         visited = self._rounds(wanted, stored_only)
         label = f"{self.work.candidate.name} beside {self.work.baseline.name}"
         for _ in visited if stored_only else track(visited, label, int(np.sum(~self.visit.asked))):

@@ -45,12 +45,8 @@ class Visit:
         """
         work = self.work
         new = [number for number in dict.fromkeys(map(int, numbers)) if number not in self.replies]
-        for model in work.promptings if stored_only else ():
-            if not model.traits.replays:
-                requests = self._requests(model, new)
-                lacking = model.unanswered(requests)
-                keys = generation_keys(model.identity, requests)
-                new = [number for number, key in zip(new, keys, strict=True) if key not in lacking]
+        if stored_only:
+            new = self._stored(new, [model for model in work.promptings if not model.traits.replays])
         outputs = {model: self._generate(model, new) for model in self.residence.in_turn(work.promptings) if new}
         for place, number in enumerate(new):
             example = work.task.examples[number]
@@ -60,6 +56,20 @@ class Visit:
             self.differs[number] = differ(old, candidate) and not self.failed(number)
             self._grade(number)
         return new
+
+    def recall_labelled(self) -> None:
+        """Takes in the labelled inputs whose outputs are stored, so that every label that was asked for is counted."""
+        by_key = self.work.traffic.by_key
+        numbers = [by_key[key] for key in self._labels if key in by_key and by_key[key] not in self.replies]
+        self.ask(self._stored(numbers, list(self.work.promptings)))
+
+    def _stored(self, numbers: list[int], models: list[Model]) -> list[int]:
+        """Those of the inputs for which the store has each of these models' output."""
+        for model in models:
+            requests = self._requests(model, numbers)
+            lacking, keys = model.unanswered(requests), generation_keys(model.identity, requests)
+            numbers = [number for number, key in zip(numbers, keys, strict=True) if key not in lacking]
+        return numbers
 
     def failed(self, number: int) -> bool:
         return any(reply.generation.failed for reply in self.replies[number])
