@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# llama-cpp-python compiles when it is installed. Its vision library is not used here.
-export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+# llama-cpp-python compiles when it is installed. Only the libraries that slmgate loads are built.
+export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF "-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/llama-cpp.cmake"
 # pip compiles nothing below, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -78,7 +78,6 @@ def test_bad_rows_are_named(project, data, cause):
         {"task": {"sytem": "Answer."}},
         {"limt": 3},
     ],
-    ids=str,
 )
 def test_a_wrong_option_is_a_usage_error(rows, options):
     with pytest.raises(UsageError):
