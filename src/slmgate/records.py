@@ -1,5 +1,6 @@
 """The records that flow from examples to runs. A new field of a hashed one is classified in `hashing.py`."""
 
+import json
 from collections.abc import Generator
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -24,6 +25,11 @@ RECALL = "recall"
 GOLD_PROBABILITY = "gold_probability"  # An early warning, on which no decision may rest.
 CORPUS_METRICS = "corpus_metrics"  # In a scorer's manifest, the formula of each of its corpus metrics.
 EACH_CLASS = ".*"  # The end of a corpus metric's name that means one metric per class.
+
+
+def as_text(value: object) -> str:
+    """A string as it is, and any other `value` as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 class Example(Struct, frozen=True, omit_defaults=True):

@@ -132,7 +132,7 @@ def test_an_error_cell_is_told_and_a_sheet_without_end_refused(project, caplog):
 
 
 def test_a_number_that_excel_rounded_is_refused(project):
-    with pytest.raises(DataError, match=r"row 2: .* Excel keeps 15 digits"):
+    with pytest.raises(DataError, match=r"row 2: .* Excel keeps only 15 digits"):
         load_examples(workbook(project / "book.xlsx", Sheet=[["input", "id"], ["a", 12345678901234567890]]))
 
 

@@ -1,5 +1,6 @@
 """`show` of a decision, and the views that the store offers beside the viewer."""
 
+import re
 import sqlite3
 from contextlib import closing
 
@@ -8,6 +9,7 @@ from support.viewing import SECRET
 
 import slmgate
 from slmgate.store.views import _views
+from slmgate.viewer.runs import run_html
 
 
 def test_a_stored_decision_is_shown_again_in_every_form(runs, project, cli):
@@ -18,6 +20,12 @@ def test_a_stored_decision_is_shown_again_in_every_form(runs, project, cli):
     for name in ("r.html", "r.md", "r.xml"):
         assert "bad may not replace prod" in (project / name).read_text()
     assert "for a decision" in cli("show", runs["bad"], "--junit", "r.xml", status=2).stderr
+
+
+def test_a_run_shows_its_corpus_metrics(project):
+    rows = [{"input": f"q{n}", "expected": "spam" if n == 0 else "ham"} for n in range(4)]
+    (run,) = slmgate.run(["ham"] * 4, data=rows, scorer="label").runs
+    assert re.search(r"macro_f1</span>.*?<b>42\.9%", run_html(run.id), re.DOTALL)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from slmgate.errors import DataError
-from slmgate.records import Message, Request
+from slmgate.records import Message, Request, as_text
 
 _TEXT_TYPES = ("text", "input_text", "output_text")
 
@@ -102,11 +102,6 @@ def text_of_part(part: object) -> str | None:
     if isinstance(part, dict) and part.get("type", "text") in _TEXT_TYPES:
         part = next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
     return part if isinstance(part, str) else None
-
-
-def as_text(value: object) -> str:
-    """A string as it is, and any other value as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _content(message: Message) -> str | list[Any]:

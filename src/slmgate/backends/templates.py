@@ -12,9 +12,9 @@ import jinja2
 import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from slmgate.backends.messages import as_text, normalize, normalize_tools, text_messages, with_json_arguments
+from slmgate.backends.messages import normalize, normalize_tools, text_messages, with_json_arguments
 from slmgate.errors import ConfigError
-from slmgate.records import Message, Request
+from slmgate.records import Message, Request, as_text
 
 # Some templates print today's date, which would change the prompts every day without changing the manifest.
 _FIXED_DAY = date(2025, 1, 1)

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from slmgate.backends.messages import as_text, normalize
+from slmgate.backends.messages import normalize
 from slmgate.data.chat import calls_of
 from slmgate.data.columns import CALL, PART_OF, from_cell
-from slmgate.records import Example, Message
+from slmgate.records import Example, Message, as_text
 
 
 class GoldCall(Struct, frozen=True):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from slmgate.backends.messages import as_text
 from slmgate.config.episode import EpisodeSpec
 from slmgate.episodes.script import GoldCall, Turn
+from slmgate.records import as_text
 from slmgate.scorers.base import Context
 from slmgate.scorers.call_text import Call
 from slmgate.scorers.comparators import ComparatorSpec

@@ -9,8 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from slmgate.backends.messages import as_text
-from slmgate.records import Outcome, digest
+from slmgate.records import Outcome, as_text, digest
 
 _MOST_NAMED = 3
 _KEY = "episode.steps"

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from slmgate.records import Example, Outcome
-from slmgate.scorers.text import as_text
+from slmgate.records import Example, Outcome, as_text
 
 _FEWEST = 3
 _LEAST_SHARE = 0.1

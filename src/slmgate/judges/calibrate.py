@@ -17,7 +17,7 @@ from slmgate.judges.labels import Labels
 from slmgate.judges.pairwise import ask_both_orders
 from slmgate.judges.scorer import Judge, JudgeSettings, NoReply, Verdict, judged_text
 from slmgate.progress import log
-from slmgate.records import Example, digest
+from slmgate.records import Example, as_text, digest
 from slmgate.results.judging import Calibration, Sheet
 from slmgate.runs.model import Model
 from slmgate.runs.options import ModelLike, RunOptions
@@ -26,7 +26,7 @@ from slmgate.runs.prompts import prompted
 from slmgate.runs.tasks import Task
 from slmgate.scorers.base import Answer, Context
 from slmgate.scorers.loading import load_scorer, type_of
-from slmgate.scorers.text import answer_of, as_text, input_text
+from slmgate.scorers.text import answer_of, input_text
 from slmgate.settings import suggest
 
 

@@ -14,8 +14,8 @@ from slmgate.files.rows import SourceRow, column_name, read_rows, row_error
 from slmgate.files.tables import unguarded
 from slmgate.judges.agreement import UNREADABLE, Judged
 from slmgate.judges.scorer import FAIL, FIRST, PASS, SECOND, TIE, VERDICTS, Mode
-from slmgate.records import Example
-from slmgate.scorers.text import as_text, normalized, shown
+from slmgate.records import Example, as_text
+from slmgate.scorers.text import normalized, shown
 
 MAX_CATEGORIES = 20
 

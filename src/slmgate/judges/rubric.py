@@ -3,8 +3,8 @@
 import re
 
 from slmgate.errors import ConfigError
-from slmgate.records import Example
-from slmgate.scorers.text import as_text, input_text
+from slmgate.records import Example, as_text
+from slmgate.scorers.text import input_text
 from slmgate.settings import Place, suggest
 
 # Other double braces, such as those of a JSON sample, are plain text.

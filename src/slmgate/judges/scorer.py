@@ -9,11 +9,11 @@ from msgspec import Meta
 
 from slmgate.hashing import hashed
 from slmgate.judges.rubric import Rubric
-from slmgate.records import Decoding, Dialogue, Example, Generation, Request, Score, digest
+from slmgate.records import Decoding, Dialogue, Example, Generation, Request, Score, as_text, digest
 from slmgate.scorers.asking import AskingScorer
 from slmgate.scorers.base import Answer, Context, ScorerSettings, Unscored
 from slmgate.scorers.json_text import NoJsonError, find_json
-from slmgate.scorers.text import answer_of, as_text, input_text, shown
+from slmgate.scorers.text import answer_of, input_text, shown
 
 Mode = Literal["rubric", "pairwise"]
 Verdict = str | Unscored

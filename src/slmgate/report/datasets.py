@@ -2,8 +2,9 @@
 
 import os
 
+from slmgate.records import as_text
 from slmgate.report.console import console, heading, plain, table
-from slmgate.report.wording import as_text, count, shorten, shorten_both
+from slmgate.report.wording import count, shorten, shorten_both
 from slmgate.results.datasets import Catalog, Diff, Published, Sheet, SliceSize, Summary, Verification, Version
 from slmgate.runs.review import preview_text
 

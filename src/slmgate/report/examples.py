@@ -7,6 +7,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from slmgate.records import as_text
 from slmgate.report import selection, wording
 from slmgate.report.differences import mark_differences
 from slmgate.results.decision import Change, Decision
@@ -78,7 +79,7 @@ def _compress(cards: list[Card]) -> bytes:
 
 def _texts(change: Change) -> list[str]:
     """The input, the expected answer and the two outputs."""
-    expected = "" if change.expected is None else wording.as_text(change.expected)
+    expected = "" if change.expected is None else as_text(change.expected)
     return [wording.question(change), expected, wording.output(change.baseline), wording.output(change.candidate)]
 
 

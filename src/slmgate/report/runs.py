@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from slmgate.records import SCORE
+from slmgate.records import SCORE, as_text
 from slmgate.report import wording
 from slmgate.report.console import STYLES, console, heading, plain, table
 from slmgate.results.build import Build
@@ -121,7 +121,7 @@ def _show_example(example: ShownExample, whole: bool) -> None:
     lines.show_header = False
     for label in ("input", "expected", "output", "scores", "reason"):
         if (value := getattr(example, label)) is not None:
-            lines.add_row(plain(label, "dim"), plain(wording.as_text(value) if whole else wording.shorten(value, 200)))
+            lines.add_row(plain(label, "dim"), plain(as_text(value) if whole else wording.shorten(value, 200)))
     console.print(lines)
 
 

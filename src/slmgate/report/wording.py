@@ -1,12 +1,11 @@
 """The words and number formats that every report shares."""
 
-import json
 import math
 import re
 from pathlib import PurePath
 
 from slmgate.gating.wording import count as count
-from slmgate.records import OVERALL, SCORE
+from slmgate.records import OVERALL, SCORE, as_text
 from slmgate.report.selection import has_fallen, key, leads, loss, standing
 from slmgate.results.decision import Answer, Change, Decision, Difference, Row, Side
 from slmgate.results.waiver import Waiver
@@ -26,10 +25,6 @@ VERDICTS = {
     "no-significant-change": "no clear change",
 }
 _STOPS = {None: "", "smoke": " (stopped at the smoke test)", "early": " (stopped early)"}
-
-
-def as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def visible(text: str) -> str:

@@ -1,6 +1,5 @@
 """From a task's examples to requests."""
 
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from slmgate.data.presentation import PROMPT_VARIABLES, present
 from slmgate.data.selection import check_fewshot
 from slmgate.errors import ConfigError, DataError
 from slmgate.files.text import read_text
-from slmgate.records import Choosing, Dataset, Example, Message, Prompting, Request
+from slmgate.records import Choosing, Dataset, Example, Message, Prompting, Request, as_text
 from slmgate.runs.choices import build_choosing, continuations, gold_text
 from slmgate.runs.tasks import Task, read_data
 from slmgate.scorers.loading import type_of
@@ -111,8 +110,7 @@ def _shots(task: Task, reference: str, word: Wording, choosing: Choosing | None)
     for shot in shots.examples:
         if shot.expected is None:
             raise DataError(f"{reference}: the few-shot example {shot.id!r} has no `expected` answer to show.")
-        answer = shot.expected if isinstance(shot.expected, str) else json.dumps(shot.expected, ensure_ascii=False)
-        answer = (choosing and gold_text(choosing, shot)) or answer
+        answer = (choosing and gold_text(choosing, shot)) or as_text(shot.expected)
         messages += [*_turns(shot, word)[1], {"role": "assistant", "content": answer}]
     return messages
 

@@ -1,6 +1,5 @@
 """Shows how a task's data was read, and warns of signs that it was misread."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from slmgate.data.versions import is_labelled
 from slmgate.errors import UsageError
 from slmgate.files.rows import column_name
 from slmgate.progress import log
-from slmgate.records import Dataset, Example, Request
+from slmgate.records import Dataset, Example, Request, as_text
 from slmgate.results.datasets import Preview
 from slmgate.runs.prompts import build_prompting, build_requests, prompt_variables
 from slmgate.runs.tasks import Task, build_task, read_data
@@ -95,7 +94,7 @@ def preview_text(first: Preview) -> str:
     parts += [("gold", "(none)")] * (first.expected is None and first.check is None)
     lines = [f"The first example ({first.id}), as the model will see it:"]
     for name, value in [*parts, ("scorer", ", ".join(first.scorers))]:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        text = as_text(value)
         if len(text) > _SHOWN_CHARACTERS:
             text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
         for number, line in enumerate(text.splitlines() or [""]):

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, get_args
 
-from slmgate.records import Example, Score
+from slmgate.records import Example, Score, as_text
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored, expected_of
 from slmgate.scorers.refusal import refusal_in
-from slmgate.scorers.text import as_text, composed, folded, shown, spellings
+from slmgate.scorers.text import composed, folded, shown, spellings
 from slmgate.settings import suggest
 
 Kind = Literal["substr", "all", "word", "regex", "not_substr", "not_word", "not_regex", "refusal", "not_refusal"]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from slmgate.records import Example, Score
+from slmgate.records import Example, Score, as_text
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, expected_of
 from slmgate.scorers.json_text import NoJsonError, find_json
-from slmgate.scorers.text import as_text, normalized, shown, spellings, turns
+from slmgate.scorers.text import normalized, shown, spellings, turns
 from slmgate.settings import suggest
 
 OUTSIDE = "outside_labels"

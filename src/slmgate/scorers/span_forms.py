@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from slmgate.files.conll_rows import TAG
+from slmgate.records import as_text
 from slmgate.scorers.json_text import NoJsonError, find_json
-from slmgate.scorers.text import as_text, normalized, shown
+from slmgate.scorers.text import normalized, shown
 
 UNTYPED = ""
 

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from typing import Any, Literal
 
-from slmgate.records import Example, Generation, Likelihoods, Score
+from slmgate.records import Example, Generation, Likelihoods, Score, as_text
 from slmgate.scorers.base import Answer, expected_of
 from slmgate.scorers.languages import column
 from slmgate.scorers.reasoning import without_reasoning
@@ -81,10 +81,6 @@ def shown(value: Any) -> str:
     """A value, short enough for a reason."""
     text = json.dumps(value[:_SHOWN_CHARACTERS] if isinstance(value, str) else value, ensure_ascii=False, default=str)
     return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def spellings(gold: Any) -> list[str]:

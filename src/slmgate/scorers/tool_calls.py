@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from slmgate.records import Example, Score
+from slmgate.records import Example, Score, as_text
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
 from slmgate.scorers.call_text import Call, MalformedCallError, Tools, read_calls
 from slmgate.scorers.comparators import ComparatorSpec
 from slmgate.scorers.execution import Execution, Executor, Failed
 from slmgate.scorers.json_text import NoJsonError, parse_json
 from slmgate.scorers.matching import Matcher, first_choice, pair_off
-from slmgate.scorers.text import as_text, shown
+from slmgate.scorers.text import shown
 from slmgate.scorers.validity import Schema
 
 NAME, VALID, VALUES, RESULT = "tool.name", "tool.valid", "tool.values", "tool.result"

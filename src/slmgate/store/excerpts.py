@@ -27,6 +27,7 @@ class Entry(Struct, gc=False):
     score: float | None
     failure: str | None
     scores: dict[str, float]
+    counts: dict[str, dict[str, float]] | None
 
 
 class _Tags(Struct, gc=False):
@@ -38,6 +39,7 @@ class _Tags(Struct, gc=False):
 class _Grade(Struct, gc=False):
     scores: dict[str, float] = {}
     failure: str | None = None
+    counts: dict[str, dict[str, float]] | None = None
 
 
 class _Texts(Struct, gc=False):
@@ -66,7 +68,7 @@ def entries(store: Store, run: Run) -> list[Entry]:
     for position, example, outcome in store.db.execute(query, _keys(run)):
         tags, grade = tags_of(example), grade_of(outcome)
         heldout, score = tags.split == "heldout", grade.scores.get(SCORE)
-        found.append(Entry(position, tags.id, tags.slices, heldout, score, grade.failure, grade.scores))
+        found.append(Entry(position, tags.id, tags.slices, heldout, score, grade.failure, grade.scores, grade.counts))
     return found
 
 

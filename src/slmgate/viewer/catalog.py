@@ -9,9 +9,12 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Generic, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from slmgate.data.variants import VARIANT, source_id
 from slmgate.errors import SlmgateError, UsageError
-from slmgate.records import OVERALL, SCORE, Example, Run
+from slmgate.gating.corpus import corpus_values, definitions
+from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
 from slmgate.results.runs import SliceScore
 from slmgate.stats.intervals import wilson
 from slmgate.store import excerpts
@@ -76,7 +79,7 @@ class Catalog:
         return self._memory.entries.get(self._key(run), lambda: excerpts.entries(self.store, run))
 
     def figures(self, run: Run) -> Figures:
-        return self._memory.figures.get(self._key(run), lambda: _figures(self.entries(run)))
+        return self._memory.figures.get(self._key(run), lambda: _figures(run, self.entries(run)))
 
     def texts(self, run: Run) -> dict[int, str]:
         """The text at each position, `folded` for searching."""
@@ -102,7 +105,7 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).lower()
 
 
-def _figures(entries: list[Entry]) -> Figures:
+def _figures(run: Run, entries: list[Entry]) -> Figures:
     by_slice, by_metric = defaultdict(list), defaultdict(list)
     for entry in entries:
         for name in entry.slices:
@@ -116,11 +119,21 @@ def _figures(entries: list[Entry]) -> Figures:
     scores = {OVERALL: [entry.score for entry in entries]} | dict(sorted(by_slice.items()))
     return Figures(
         slices={name: _slice_score(name, values) for name, values in scores.items()},
-        metrics={metric: fmean(values) for metric, values in by_metric.items() if metric != SCORE},
+        metrics={metric: fmean(values) for metric, values in by_metric.items() if metric != SCORE}
+        | _corpus_metrics(run, entries),
         failures=dict(Counter(entry.failure for entry in entries if entry.failure).most_common()),
         unscored=scores[OVERALL].count(None),
         heldout=sum(entry.heldout for entry in entries),
     )
+
+
+def _corpus_metrics(run: Run, entries: list[Entry]) -> dict[str, float]:
+    """Those of single classes are left out, since a task may have hundreds."""
+    if not definitions(run):
+        return {}
+    outcomes = [Outcome(Example(entry.id), counts=entry.counts or {}) for entry in entries]
+    values = corpus_values(replace(run, outcomes=outcomes))
+    return {metric: value.candidate for metric, value in values.items() if not value.of_class}
 
 
 def _slice_score(name: str, values: list[float | None]) -> SliceScore:

@@ -13,7 +13,7 @@ from slmgate.data.variants import source_id
 from slmgate.errors import DataError, UsageError
 from slmgate.files.rows import read_rows
 from slmgate.files.tables import write_table
-from slmgate.records import Example, Run
+from slmgate.records import Example, Run, as_text
 from slmgate.release.labels import data_relabel
 from slmgate.report import wording
 from slmgate.store import excerpts
@@ -91,7 +91,7 @@ def _typed_label(text: str, old: object) -> object:
 
     None means that the label was left as the page showed it.
     """
-    if not text.strip() or text == wording.visible(wording.as_text(old)):
+    if not text.strip() or text == wording.visible(as_text(old)):
         return None
     if old is None or isinstance(old, str):
         return text.strip()

@@ -4,6 +4,7 @@ from functools import cache
 
 import jinja2
 
+from slmgate.records import as_text
 from slmgate.report import wording
 from slmgate.report.html import templates
 from slmgate.viewer.visit import Page, Visit, address
@@ -19,7 +20,8 @@ def render(page: Page, visit: Visit, *, live: bool = True) -> str:
 def _templates() -> jinja2.Environment:
     environment = templates(jinja2.PackageLoader(__package__, "page"))
     styles = ["page.css", "plots.css", "viewer.css"]
-    environment.globals |= {"styles": styles, "common_scripts": ["keys.js"], "address": address, "asked": _asked}
+    environment.globals |= {"styles": styles, "common_scripts": ["keys.js"], "address": address}
+    environment.globals |= {"as_text": as_text, "asked": _asked}
     environment.filters["when"] = lambda time: (time or "")[:16].replace("T", " ")
     return environment
 
@@ -27,5 +29,5 @@ def _templates() -> jinja2.Environment:
 def _asked(value: object) -> str:
     """An input as text. That of a conversation has a line for each turn."""
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        return "\n".join(f"{turn.get('role')}: {wording.as_text(turn.get('content'))}" for turn in value)
-    return wording.as_text(value)
+        return "\n".join(f"{turn.get('role')}: {as_text(turn.get('content'))}" for turn in value)
+    return as_text(value)

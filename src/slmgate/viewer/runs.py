@@ -8,8 +8,7 @@ from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
 from slmgate.episodes.transcripts import steps_of, transcript
 from slmgate.errors import SlmgateError
-from slmgate.records import OVERALL, SCORE, Dataset, Generation, Message, Outcome, Run
-from slmgate.report import wording
+from slmgate.records import OVERALL, SCORE, Dataset, Generation, Message, Outcome, Run, as_text
 from slmgate.runs.prompts import build_requests
 from slmgate.runs.tasks import Task
 from slmgate.settings import Place
@@ -120,7 +119,7 @@ def outputs_of(outcome: Outcome) -> list[str]:
 
 
 def _output(generation: Generation) -> str:
-    calls = wording.as_text(generation.tool_calls) if generation.tool_calls else ""
+    calls = as_text(generation.tool_calls) if generation.tool_calls else ""
     return "\n".join(filter(None, [generation.text, calls])) or ("(no answer)" if generation.failed else "(empty)")
 
 
@@ -137,7 +136,7 @@ def _card(run: Run, outcome: Outcome, messages: list[Message]) -> Card:
     example, grade, outputs = outcome.example, grade_of(outcome.scores.get(SCORE)), outputs_of(outcome)
     golds = (example.expected, *map(example.extra.get, ("check", "expected_state", "calls")))
     expected = next((gold for gold in golds if gold is not None), "")
-    adds_nothing = grade == "right" or steps_of(outcome) or wording.as_text(outcome.extracted) in outputs
+    adds_nothing = grade == "right" or steps_of(outcome) or as_text(outcome.extracted) in outputs
     read_as = None if adds_nothing else outcome.extracted
     return Card(outcome, grade, messages[:shared], messages[shared:], outputs, expected, read_as)
 

@@ -11,8 +11,7 @@ from slmgate.errors import DataError, UsageError
 from slmgate.files.cache import cache_folder
 from slmgate.files.rows import read_rows
 from slmgate.files.tables import unguarded, write_table
-from slmgate.records import digest
-from slmgate.report.wording import as_text
+from slmgate.records import as_text, digest
 from slmgate.viewer.queues import Choice, Item, Status
 from slmgate.viewer.visit import Page
 
