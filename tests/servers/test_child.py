@@ -1,5 +1,6 @@
 """Children end with us, also on the path for systems without process groups."""
 
+import importlib
 import subprocess
 import sys
 
@@ -42,7 +43,7 @@ def test_a_child_and_its_children_end(monkeypatch, groups, ending):
 
 
 def test_what_a_worker_prints_does_not_disturb_its_replies():
-    worker = Worker("worker", "importlib:import_module", "os")
+    worker = Worker("worker", importlib.import_module, "os")
     try:
         assert worker.call("write", 1, b"a library's banner\n") == 19
         assert worker.call("read", 0, 1) == b""

@@ -31,10 +31,16 @@ def _is_gguf(source: str, path: Path) -> bool:
     return source.lower().endswith(".gguf") and not (is_url(source) or path.is_dir())
 
 
+def _load(path: Path, identity: Identity) -> object:
+    from slmgate.backends.embedded.llama_engine import load
+
+    return load(path, identity)
+
+
 class LlamaCpp(Embedded):
     Settings: ClassVar[type[BackendSettings]] = LlamaCppSettings
     traits = Traits(claims=_is_gguf, served=False)
-    loader = "slmgate.backends.embedded.llama_engine:load"
+    loader = staticmethod(_load)
     settings: LlamaCppSettings
 
     @cached_property

@@ -37,10 +37,16 @@ def _is_mlx(source: str, path: Path) -> bool:
     return quantized or BUILT_FOR_MLX.items() <= config.items() or (path / _ADAPTER).is_file()
 
 
+def _load(checkpoint: Checkpoint, identity: Identity) -> object:
+    from slmgate.backends.embedded.mlx_engine import load
+
+    return load(checkpoint, identity)
+
+
 class Mlx(Embedded):
     Settings: ClassVar[type[BackendSettings]] = MlxSettings
     traits = Traits(claims=_is_mlx, served=False)
-    loader = "slmgate.backends.embedded.mlx_engine:load"
+    loader = staticmethod(_load)
     settings: MlxSettings
 
     @cached_property

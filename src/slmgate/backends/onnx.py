@@ -56,10 +56,16 @@ def find_onnx(path: Path, tokenizer: Path | None = None) -> OnnxModel:
     return OnnxModel(graphs[0], folder, tokenizer or folder)
 
 
+def _load(model: OnnxModel, identity: Identity) -> object:
+    from slmgate.backends.embedded.onnx_engine import load
+
+    return load(model, identity)
+
+
 class Onnx(Embedded):
     Settings: ClassVar[type[BackendSettings]] = OnnxSettings
     traits = Traits(claims=is_onnx, served=False)
-    loader = "slmgate.backends.embedded.onnx_engine:load"
+    loader = staticmethod(_load)
     settings: OnnxSettings
 
     @cached_property

@@ -34,9 +34,15 @@ class TransformersSettings(EmbeddedSettings, frozen=True, kw_only=True):
     engine: Literal["batched", "generate"] = "batched"
 
 
+def _load(checkpoint: Checkpoint, identity: Identity, keep_base: bool = False) -> object:
+    from slmgate.backends.embedded.torch_engine import load
+
+    return load(checkpoint, identity, keep_base)
+
+
 class Transformers(Embedded):
     Settings: ClassVar[type[BackendSettings]] = TransformersSettings
-    loader = "slmgate.backends.embedded.torch_engine:load"
+    loader = staticmethod(_load)
     settings: TransformersSettings
 
     @cached_property

@@ -39,9 +39,15 @@ class VllmSettings(EmbeddedSettings, frozen=True, kw_only=True):
     trust_remote_code: bool = False
 
 
+def _load(checkpoint: Checkpoint, identity: Identity) -> object:
+    from slmgate.backends.embedded.vllm_engine import load
+
+    return load(checkpoint, identity)
+
+
 class Vllm(Embedded):
     Settings: ClassVar[type[BackendSettings]] = VllmSettings
-    loader = "slmgate.backends.embedded.vllm_engine:load"
+    loader = staticmethod(_load)
     settings: VllmSettings
     # vLLM builds a Python object for each token's probability, which is too slow for a whole vocabulary.
     log_probabilities = None  # type: ignore[assignment]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -62,9 +62,9 @@ def choose_template(named: str | None, own: str | None, place: Place) -> str:
 
 
 class Embedded(ABC):
-    """A subclass pins its model, and names the function that loads it in the worker."""
+    """A subclass pins its model, and gives the function that loads it. Only the worker imports the runtime."""
 
-    loader: str
+    loader: Callable[..., object]
     traits = Traits(served=False)
 
     def __init__(self, settings: Any, place: Place) -> None:

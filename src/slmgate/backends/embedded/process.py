@@ -1,7 +1,6 @@
 """Runs an object in a separate process, so that a native crash is contained and closing it frees all memory."""
 
 import gc
-import importlib
 import inspect
 import os
 import pickle
@@ -14,6 +13,7 @@ from slmgate.backends.child import ChildProcess
 from slmgate.errors import BackendError, SlmgateError
 
 Arguments = TypeVarTuple("Arguments")
+Factory = Callable[..., object]
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -41,8 +41,8 @@ class _Connection:
 
 
 class Worker:
-    def __init__(self, label: str, factory: str, *arguments: object, env: dict[str, str] | None = None) -> None:
-        """`factory` is `MODULE:FUNCTION`. The worker holds what that returns for the arguments."""
+    def __init__(self, label: str, factory: Factory, *arguments: object, env: dict[str, str] | None = None) -> None:
+        """The worker holds what `factory` returns for the arguments. It must be a module-level function."""
         command = [sys.executable, "-P", "-m", __name__]
         environment = _QUIET | dict(os.environ) | (env or {})
         self._child = ChildProcess(label, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
@@ -60,7 +60,7 @@ class Worker:
     def idle(self) -> bool:
         return self.alive and not self._is_answering and self.process.poll() is None
 
-    def hold(self, factory: str = "builtins:object", *arguments: object) -> None:
+    def hold(self, factory: Factory = object, *arguments: object) -> None:
         """Frees what the worker holds, and makes it hold what another factory returns."""
         try:
             self.call(factory, *arguments)
@@ -71,10 +71,10 @@ class Worker:
     def rename(self, label: str) -> None:
         self._child.name = label
 
-    def call(self, method: str, *arguments: object) -> Any:
+    def call(self, method: str | Factory, *arguments: object) -> Any:
         return [*self.stream(method, *arguments)][-1]
 
-    def stream(self, method: str, *arguments: object) -> Generator[Any, None, None]:
+    def stream(self, method: str | Factory, *arguments: object) -> Generator[Any, None, None]:
         """What the method yields, or the one value that it returns. Stopping early ends the worker."""
         try:
             self._is_answering = True
@@ -103,7 +103,7 @@ def run_in_worker(
     label: str, function: Callable[[*Arguments], None], *arguments: *Arguments, env: dict[str, str] | None = None
 ) -> None:
     """Calls a module-level function in a process of its own, which then ends."""
-    Worker(label, f"{function.__module__}:{function.__name__}", *arguments, env=env).close()
+    Worker(label, function, *arguments, env=env).close()
 
 
 def _serve(connection: _Connection) -> None:
@@ -111,7 +111,7 @@ def _serve(connection: _Connection) -> None:
     while True:
         method, arguments = connection.recv()
         try:
-            if ":" in method:
+            if callable(method):
                 held = result = None  # Its memory is freed before the next object takes any.
                 held = _build(method, arguments)
             else:
@@ -124,14 +124,13 @@ def _serve(connection: _Connection) -> None:
             connection.send(("error", error if known else f"{type(error).__name__}: {error}"))
 
 
-def _build(factory: str, arguments: tuple[object, ...]) -> object:
+def _build(factory: Factory, arguments: tuple[object, ...]) -> object:
     """Importing torch creates so many lasting objects that collecting garbage meanwhile takes a fifth of the time."""
     gc.unfreeze()
     gc.collect()
     gc.disable()
     try:
-        module, _, function = factory.partition(":")
-        return getattr(importlib.import_module(module), function)(*arguments)
+        return factory(*arguments)
     finally:
         gc.freeze()
         gc.enable()

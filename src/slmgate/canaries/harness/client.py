@@ -30,6 +30,12 @@ class _Memo(Struct, frozen=True):
     format: int = 1
 
 
+def _harness(order: Order) -> object:
+    from slmgate.canaries.harness.process import Harness
+
+    return Harness(order)
+
+
 class HarnessClient:
     def __init__(self, order: Order, memos: Path) -> None:
         self._order, self._memos = order, memos
@@ -66,7 +72,7 @@ class HarnessClient:
     @cached_property
     def _worker(self) -> Worker:
         log.info("Loading %s with lm-evaluation-harness %s.", ", ".join(self._order.names), self._version)
-        worker = Worker("lm-evaluation-harness", "slmgate.canaries.harness.process:Harness", self._order, env=_SILENT)
+        worker = Worker("lm-evaluation-harness", _harness, self._order, env=_SILENT)
         weakref.finalize(self, worker.close)  # A gate may stop before it comes to the canary.
         return worker
 
