@@ -148,4 +148,4 @@ def test_ctrl_c_leaves_a_servers_client_able_to_clean_up(seconds_of_work_left):
 
 def test_ctrl_c_while_the_command_line_is_imported_prints_no_traceback(cli, project):
     (project / "typer.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
-    cli("--help", status=130)
+    cli("--help", status=130, preexec_fn=heed_ctrl_c)

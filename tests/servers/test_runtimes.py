@@ -59,11 +59,10 @@ def capitals(configure, jsonl, gguf):
 
 
 @pytest.mark.parametrize("runtime", ["llamacpp", *SERVERS, "command"])
-def test_a_gguf_goes_through_the_lane(cli, capitals, gguf, runtime):
-    path = gguf("Q8_0")
+def test_a_gguf_goes_through_the_lane(cli, capitals, gguf, project, runtime):
+    path = Path(shutil.copy(gguf("Q8_0"), project))  # No other test's process has this path in its command line.
     keys = {"source": f"{sys.executable} {RUNNER} {path}"} if runtime == "command" else {"context": CONTEXT}
     capitals(ships={"backend": runtime, "source": path, **keys})
-    before = set(psutil.pids())
     decision = cli("device", "ships", "--reference", "f16", "--json", "--html", "r.html", "--markdown", "r.md").json
     assert decision["candidate"].items() >= {"pinned": "verified", "weights_sha256": file_sha256(path)}.items()
     assert decision["rows"][0]["candidate"] > 0.5
@@ -76,7 +75,7 @@ def test_a_gguf_goes_through_the_lane(cli, capitals, gguf, runtime):
     assert resources["file_bytes"] == pytest.approx(path.stat().st_size, rel=0.01)
     assert resources["peak_memory_bytes"] > resources["file_bytes"] / 2
     assert bool(decision["divergence"]) == (runtime == "llamacpp")
-    left = [p for p in psutil.process_iter(["cmdline"]) if p.pid not in before and str(path) in str(p.info["cmdline"])]
+    left = [p for p in psutil.process_iter(["cmdline"]) if str(path) in str(p.info["cmdline"])]
     assert not left
 
 

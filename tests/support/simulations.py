@@ -97,6 +97,11 @@ def _blocks(pair, spent=0.0):
     return any(map(blocks, corrected(row_results([pair]), spent)))
 
 
+def block_rate(slices, size, loss, gain, trials):
+    rng = np.random.default_rng(0)
+    return np.mean([_blocks(_sliced_pair(rng, slices, size, loss, gain)) for _ in range(trials)])
+
+
 def _first_stop(pair, decides):
     """After how many examples `decides` is true of the test, or None."""
     watch, seen = EarlyStop(pair), 0

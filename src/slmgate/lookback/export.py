@@ -76,7 +76,7 @@ def _row(outcome: Outcome, withheld: bool) -> dict[str, Any]:
 def _answer(generation: Generation) -> dict[str, Any]:
     rare = {"tool_calls": generation.tool_calls, "thinking": generation.thinking}
     row: dict[str, Any] = {
-        "output": None if generation.failed else generation.text,
+        "output": None if generation.failed else _output(generation),
         "finish_reason": generation.finish_reason,
         **{key: value for key, value in rare.items() if value},
     }
@@ -84,3 +84,9 @@ def _answer(generation: Generation) -> dict[str, Any]:
     if isinstance(answer, Answer) and answer.confidence is not None:
         row["output_confidence"] = answer.confidence
     return row
+
+
+def _output(generation: Generation) -> str:
+    """A canary's answer is the likelihood of each continuation, as JSON."""
+    found = generation.likelihoods
+    return msgspec.json.encode(found).decode() if found and not found.labels else generation.text

@@ -1,6 +1,6 @@
 """`gate`: runs the work on a baseline and a candidate, and decides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import NamedTuple, Unpack
 
@@ -12,7 +12,7 @@ from slmgate.ledger.baseline import find_baseline
 from slmgate.ledger.recording import record
 from slmgate.release.checks import CHECKS
 from slmgate.release.preflight import check_policy, with_critical
-from slmgate.release.runtimes import check_runtimes
+from slmgate.release.runtimes import RuntimeCheck
 from slmgate.release.trial import Trial
 from slmgate.results.decision import Decision
 from slmgate.runs.model import Model
@@ -61,10 +61,17 @@ def gate(
     with Project(options) as project:
         candidate = project.model(model)
         reference, notes = find_baseline(project, baseline, project.tasks)
+        runtimes = RuntimeCheck(project, reference, candidate)
         evidence = gather(
-            project, reference, candidate, critical=critical, early_stop=early_stop, early_pass=early_pass
+            project,
+            reference,
+            candidate,
+            critical=critical,
+            early_stop=early_stop,
+            early_pass=early_pass,
+            on_use=runtimes.look_at,
         )
-        evidence += check_runtimes(project, reference, candidate) + Evidence(findings=notes)
+        evidence += runtimes.evidence() + Evidence(findings=notes)
         policy = with_critical(project.config.gate, critical)
         return record(
             project, "gate", reference, candidate, evidence, policy, tasks=project.tasks, show_heldout=show_heldout
@@ -94,10 +101,11 @@ def gather(
     critical: Sequence[str] = (),
     early_stop: bool = False,
     early_pass: bool = False,
+    on_use: Callable[[Model], None] = lambda model: None,
 ) -> Evidence:
     """Runs the project's tasks and every check on two models. Neither model is loaded afterwards."""
     check_policy(project, critical)
-    trial = Trial(project, baseline, candidate, critical)
+    trial = Trial(project, baseline, candidate, critical, on_use)
     with closing(baseline), closing(candidate):
         project.check([baseline, candidate])
         checks = [check(trial) for check in CHECKS]

@@ -1,6 +1,6 @@
 """Runs a suite's tasks on both models, in the order that loads them least often."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from slmgate.config.policy import matches
 from slmgate.gating.early import EARLY_SHARE
@@ -25,9 +25,20 @@ from slmgate.runs.tasks import Task
 
 
 class Trial:
-    """A baseline and a candidate on the project's tasks. One is loaded at a time, unless they may stop early."""
+    """A baseline and a candidate on the project's tasks. One is loaded at a time, unless they may stop early.
 
-    def __init__(self, project: Project, baseline: Model, candidate: Model, critical: Sequence[str]) -> None:
+    `on_use` is called with a model whenever it is that model's turn.
+    """
+
+    def __init__(
+        self,
+        project: Project,
+        baseline: Model,
+        candidate: Model,
+        critical: Sequence[str],
+        on_use: Callable[[Model], None],
+    ) -> None:
+        self._on_use = on_use
         self.project, self.baseline, self.candidate = project, baseline, candidate
         self.policies = {task: policy_of(project, task, critical) for task in project.tasks}
         self._loaded: Model | None = None
@@ -45,6 +56,7 @@ class Trial:
         if self._loaded and self._loaded.backend is not model.backend:
             self._loaded.close()
         self._loaded = model
+        self._on_use(model)
         return model
 
     def compared(self, task: Task, old: Run, new: Run, role: Role | None = None) -> Evidence:
@@ -80,6 +92,9 @@ class Trial:
         if not fit_together(models):
             baselines = {task: self.project.run_task(self.use(self.baseline), task) for task in watched}
             self.use(self.candidate)
+        else:
+            for model in models:
+                self._on_use(model)
         evidence, self._loaded = Evidence(spent=EARLY_SHARE), None
         for task in watched:
             rounds = Rounds(self.project, task, self.policies[task], models, baselines.get(task))

@@ -11,7 +11,9 @@ from rapidfuzz.distance import Prefix
 from slmgate.backends.base import RenderedPrompt, Renders
 from slmgate.records import Request
 from slmgate.results.device import Diagnosis, Finding, FindingKind
+from slmgate.runs.kept import kept
 from slmgate.runs.model import Model
+from slmgate.runs.project import Project
 from slmgate.runs.tasks import Task
 
 _EXAMPLES_A_TASK = 2
@@ -85,6 +87,11 @@ def render(model: Model, requests: Sequence[Request]) -> list[RenderedPrompt]:
     """The requests as the model sees them, or nothing if its backend cannot report them."""
     backend = model.backend
     return [backend.render(request) for request in requests] if isinstance(backend, Renders) else []
+
+
+def kept_prompts(project: Project, model: Model, requests: Sequence[Request]) -> Prompts:
+    """As `render`, but the model is not loaded if an earlier command has rendered these requests."""
+    return Prompts(model.name, kept(project, model, requests, list[RenderedPrompt], lambda: render(model, requests)))
 
 
 def compare_prompts(requests: Sequence[Request], baseline: Prompts, candidate: Prompts) -> Diagnosis:

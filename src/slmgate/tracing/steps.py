@@ -1,28 +1,22 @@
 """One step of a chain: what the gate and the doctor say about two neighbouring stages."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
 
-import msgspec
-
-from slmgate.backends.base import RenderedPrompt
 from slmgate.devices import agreement
-from slmgate.files.writing import replacing
 from slmgate.gating.pairs import Pair
-from slmgate.records import OVERALL, Generation, Request, digest
+from slmgate.records import OVERALL, Generation, Request
 from slmgate.release.gate import gate_models
 from slmgate.report import selection
 from slmgate.results.decision import Decision, Reason, Row
 from slmgate.results.device import Agreement, Diagnosis
-from slmgate.runs.doctor import Prompts, compare_prompts, render
+from slmgate.runs.doctor import Prompts, compare_prompts, kept_prompts
+from slmgate.runs.kept import kept
 from slmgate.runs.model import Model
 from slmgate.runs.project import Project
 from slmgate.stats.intervals import wilson
-
-T = TypeVar("T")
 
 
 class Tracer:
@@ -36,8 +30,7 @@ class Tracer:
     def visit(self, model: Model) -> None:
         """Renders the prompts and runs the tasks with a single load."""
         with closing(model):
-            rendered = self._kept(model, self.probes, list[RenderedPrompt], lambda: render(model, self.probes))
-            self.prompts[model] = Prompts(model.name, rendered)
+            self.prompts[model] = kept_prompts(self.project, model, self.probes)
             for task in self.project.tasks:
                 if not self.project.scoring(task).asking:  # A judge is loaded only once the model is closed.
                     self.project.run_task(model, task)
@@ -49,19 +42,7 @@ class Tracer:
         tasks = [task for task in self.project.tasks if any(task.name == pair.task for pair in pairs)]
         size = self.project.config.device.noise_examples
         key = [size, [pair.candidate.id for pair in pairs]]
-        return self._kept(model, key, Agreement | None, lambda: agreement.noise_floor(model, tasks, size))
-
-    def _kept(self, model: Model, key: object, kind: Any, measure: Callable[[], T]) -> T:
-        if model.identity.pinned != "verified" or model.traits.replays:
-            return measure()
-        file = self.project.config.store_folder / "trace" / f"{digest([model.identity.sha256, key])[:32]}.json"
-        with suppress(OSError, msgspec.DecodeError):
-            kept: T = msgspec.json.decode(file.read_bytes(), type=kind)
-            return kept
-        if value := measure():
-            with replacing(file) as draft:
-                draft.write_bytes(msgspec.json.encode(value))
-        return value
+        return kept(self.project, model, key, Agreement | None, lambda: agreement.noise_floor(model, tasks, size))
 
 
 @dataclass

@@ -39,9 +39,9 @@ class _WithFlatCache(torch.nn.Module):  # type: ignore[misc]
         return output.logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
 
+@torch.no_grad()  # type: ignore[untyped-decorator]
 def export(checkpoint: Checkpoint, folder: Path) -> None:
     """Writes model.onnx with its weights, the configs and the tokenizer into `folder`."""
-    torch.set_grad_enabled(False)
     model, tokenizer = load_checkpoint(checkpoint, dtype="float32", trust_remote_code=False)
     if unfit := _why_not_traceable(model.config):
         raise UsageError(f"{checkpoint.base}: slmgate cannot export it to ONNX, because {unfit}.")
