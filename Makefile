@@ -22,7 +22,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 test: .venv/with-dev
 	$(PYTEST)
 
-# The tests that load no model and need no compiler, browser or cluster.
+# The tests that need no model, compiler, browser or cluster, and do not start slmgate as a process.
 quick: .venv/with-quick
 	$(PYTEST) -m "not weights and not slow"
 

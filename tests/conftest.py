@@ -14,6 +14,13 @@ SHARED = Path(__file__).parents[2] / "shared"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_collection_modifyitems(items):
+    """Starting the program or a browser takes most of a second each time."""
+    for item in items:
+        if {"cli", "browser"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """An empty current folder with a store of its own."""

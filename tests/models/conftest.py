@@ -1,10 +1,15 @@
 from contextlib import ExitStack, closing
+from importlib.util import find_spec
 
 import pytest
 
 from slmgate.config.spec import ModelSpec
 from slmgate.runs.sources import open_backend
 from slmgate.settings import Place
+
+# `make quick` does not install torch, which these modules import.
+if not find_spec("torch"):
+    collect_ignore = ["test_architectures.py", "test_borrowed.py", "test_likelihoods.py", "test_variants.py"]
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from slmgate.errors import UsageError
 VERBS = [name for name in slmgate.__all__ if name.islower()]
 WITH_WEIGHTS = {"build", "canary", "device", "doctor", "measure", "sweep", "LoadedModel", "GateCallback"}
 NAMES = [*VERBS, "FunctionModel", "LoadedModel", "GateCallback", "Project"]
+MARKS = dict.fromkeys(WITH_WEIGHTS, pytest.mark.weights) | {"log_to_mlflow": pytest.mark.slow}
 
 
 def old(messages):
@@ -72,7 +73,7 @@ def prepare(name, request):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.weights] * (name in WITH_WEIGHTS)) for name in NAMES]
+    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in NAMES]
 )
 def test_the_example_runs(name, rows, files, request):
     known = {"slmgate": slmgate, "Path": Path, "rows": rows, "old": old, "new": new} | prepare(name, request)

@@ -9,6 +9,8 @@ import pytest
 import slmgate
 from slmgate.training.tracking import import_mlflow
 
+pytestmark = pytest.mark.slow
+
 
 def test_telemetry_is_switched_off_before_the_import(monkeypatch):
     import_mlflow()

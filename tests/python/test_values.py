@@ -14,6 +14,7 @@ def dataset_hash(data, **options):
     return slmgate.run(shout, data=data, **options).runs[0].manifest.dataset_sha256
 
 
+@pytest.mark.slow
 def test_rows_in_every_form_are_the_dataset_that_their_file_is(rows, jsonl):
     import datasets
     import numpy
@@ -36,6 +37,7 @@ def test_rows_in_every_form_are_the_dataset_that_their_file_is(rows, jsonl):
     assert {dataset_hash(form) for form in forms} == {dataset_hash(jsonl("data.jsonl", rows))}
 
 
+@pytest.mark.slow
 def test_class_numbers_are_read_as_their_names(project):
     import datasets
 

@@ -17,6 +17,8 @@ from slmgate.runs.cluster import Cluster, Job
 from slmgate.runs.cluster_worker import perform
 from slmgate.runs.project import Project
 
+pytestmark = pytest.mark.slow
+
 IMPATIENT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "2s"}
 QUESTION = "Which of the nine lighthouses on the northern coast was the first to be lit by electric lamps?"
 

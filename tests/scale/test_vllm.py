@@ -14,6 +14,8 @@ from slmgate.errors import ConfigError
 from slmgate.records import digest
 from slmgate.settings import Place
 
+pytestmark = pytest.mark.slow
+
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
 
 

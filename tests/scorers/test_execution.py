@@ -8,6 +8,8 @@ from support.server import Server
 from slmgate.errors import ConfigError
 from slmgate.scorers import execution
 
+pytestmark = pytest.mark.slow
+
 IMPLEMENTATIONS = """
 import os
 import socket

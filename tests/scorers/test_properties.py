@@ -16,6 +16,8 @@ from slmgate.scorers.base import Answer, Context, Unscored
 from slmgate.scorers.loading import load_scorer
 from slmgate.scorers.text import answer_of
 
+pytestmark = pytest.mark.slow
+
 COMPARED = {"n": "number", "d": "date", "t": "fuzzy", "l": "unordered"}
 GOLD = {"n": 12, "d": "2024-03-05", "t": "yes", "l": [1, 2]}
 CALLS = example([{"name": "f", "arguments": {"a": 1}}], tools=[tool("f", a="integer", b="string")])

@@ -4,6 +4,8 @@ import pytest
 from support import gate_rates
 from support import simulations as sim
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("loss", "gain"), sim.RATES)
 def test_binary_intervals_cover_and_a_drop_seldom_reassures(loss, gain):
