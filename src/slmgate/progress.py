@@ -16,15 +16,19 @@ class Step(NamedTuple):
     total: int
     seconds: float
     last: bool = False
+    may_stop: bool = False
 
 
-def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    """Yields the items, and logs progress as a record with a `step`, at most ten times per second."""
+def track(items: Iterable[T], label: str, total: int, *, may_stop: bool = False) -> Iterator[T]:
+    """Yields the items, and logs progress as a record with a `step`, at most ten times per second.
+
+    With `may_stop`, the work is likely to end well before `total`, so no time is estimated from that.
+    """
     started = reported = time.monotonic()
     done = 0
 
     def report(last: bool = False) -> None:
-        step = Step(label, done, total, time.monotonic() - started, last)
+        step = Step(label, done, total, time.monotonic() - started, last, may_stop)
         log.debug("%s: %d of %d", label, done, total, extra={"step": step})
 
     report()

@@ -289,3 +289,10 @@ def test_a_group_stays_on_one_side_of_the_split(jsonl, project):
     assert sides(["fr"], heldout=0.1) == first
     with pytest.raises(DataError, match="no example has a value for 'dco'"):
         sides(["fr"], group="dco")
+
+
+@pytest.mark.parametrize(("choose", "warned"), [("options", False), ("letters", True)])
+def test_options_that_are_scored_by_likelihood_count_as_sent(task, caplog, choose, warned):
+    rows = [{"question": "Which is wet?", "choices": ["rain", "sand"], "answer": "A"}]
+    review(task(rows, prompt="Q: {{ input }}", choose=choose), show_first=False)
+    assert ("the column `choices` is not sent" in caplog.text) == warned

@@ -72,9 +72,7 @@ def prepare(name, request):
     return {"network": network, "tokenizer": tiny_tokenizer(), "trainer": trainer}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=MARKS.get(name, ())) for name in NAMES]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in NAMES])
 def test_the_example_runs(name, rows, files, request):
     known = {"slmgate": slmgate, "Path": Path, "rows": rows, "old": old, "new": new} | prepare(name, request)
     example = doctest.DocTestParser().get_doctest(inspect.getdoc(getattr(slmgate, name)), known, name, None, 0)

@@ -6,6 +6,8 @@ import sys
 import pytest
 from support.decisions import tickets
 
+from slmgate.cli.messages import describe
+from slmgate.progress import Step
 from slmgate.report.html import render_html
 from slmgate.report.junit import render_junit
 from slmgate.report.markdown import render_markdown
@@ -70,3 +72,8 @@ def test_json_is_utf8_in_any_locale_and_loads_no_renderer(scores):
 def test_every_report_marks_weights_that_are_not_verified(render):
     assert "NOT VERIFIED" not in render(tickets())
     assert "NOT VERIFIED: declared" in render(tickets(pinned="declared"))
+
+
+def test_work_that_may_stop_early_promises_no_time():
+    assert describe(Step("m", 200, 3000, 100.0)) == "m: 200/3000, 2.0/s, 23:20 left"
+    assert describe(Step("m", 200, 3000, 100.0, may_stop=True)) == "m: 200 of at most 3000"

@@ -22,10 +22,10 @@ def say(text: str, end: str = "\n") -> None:
 
 
 def describe(step: Step) -> str:
-    text = f"{step.label}: {step.done}/{step.total}"
+    text = f"{step.label}: {step.done}{' of at most ' if step.may_stop else '/'}{step.total}"
     # The first answers of a batch arrive late and together, so an early rate would be misleading.
     early = step.done <= _TOO_FEW_FOR_A_RATE or step.done < min(step.total / 20, _ENOUGH_FOR_A_RATE)
-    if not step.done or (early and not step.last):
+    if not step.done or ((early or step.may_stop) and not step.last):
         return text
     rate = step.done / max(step.seconds, 1e-6)
     minutes, seconds = divmod(round(step.seconds if step.last else (step.total - step.done) / rate), 60)

@@ -46,7 +46,8 @@ class Rounds:
         task, scores = self._task, dict.fromkeys({SCORE, *self._scoring.metrics}, 1.0)
         blank = Run(id="", model="", task=task.name, outcomes=[Outcome(e, scores=scores) for e in task.examples])
         watch = EarlyStop(Pair(blank, blank, self._policy, cluster=task.spec.cluster), share)
-        for _ in track(self._visit(watch, may_pass), f"{self._models[1].name} on {task.name}", len(task.examples)):
+        label = f"{self._models[1].name} on {task.name}"
+        for _ in track(self._visit(watch, may_pass), label, len(task.examples), may_stop=True):
             pass
         runs = self._runs()
         for run in runs:

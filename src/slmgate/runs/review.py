@@ -140,7 +140,8 @@ def _unused_columns(task: Task) -> list[str]:
     has_text: Counter[str] = Counter()
     unsent: Counter[str] = Counter()
     for example, request in zip(sample, _requests(task, sample), strict=True):
-        known = "\n".join([*map(text_of, request.messages), *texts_in(example.expected)])
+        sent = [*map(text_of, request.messages), *(choice.text for choice in request.continuations)]
+        known = "\n".join([*sent, *texts_in(example.expected)])
         for key in example.extra:
             if texts := _wanted_texts(example, key):
                 has_text[key] += 1

@@ -75,7 +75,7 @@ class Session:
         self._standing = None
         visited = self._rounds(wanted, stored_only)
         label = f"{self.work.candidate.name} beside {self.work.baseline.name}"
-        for _ in visited if stored_only else track(visited, label, int(np.sum(~self.visit.asked))):
+        for _ in visited if stored_only else track(visited, label, int(np.sum(~self.visit.asked)), may_stop=True):
             pass
 
     def _rounds(self, wanted: int, stored_only: bool) -> Iterator[int]:
