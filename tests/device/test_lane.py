@@ -175,3 +175,8 @@ def test_a_run_and_its_figures_are_carried_home(lane, cli, configure, project):
         assert (decision["resources"], decision["agreement"][0]["rate"]) == (figures, 1)
         (project / "phone.json").write_text(json.dumps(figures | {"identity_sha256": "0"}))
         assert "other weights" in cli(*home, "--resources", "phone.json", status=2).stderr
+
+
+def test_the_first_example_is_shown_once(lane):
+    with Server(ticket) as server:
+        assert lane(server).stderr.count("The first example") == 1

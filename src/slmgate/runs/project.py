@@ -61,6 +61,7 @@ class Project:
         self._models: dict[str, Model] = {}
         self._python_models: list[tuple[object, Model]] = []
         self._scorings: dict[Task, Scoring] = {}
+        self._reviewed: set[Task] = set()
 
     def gate(self, model: ModelLike, baseline: ModelLike | None = None, **arguments: Any) -> "Decision":
         """Decides whether `model` may replace `baseline`. It takes the arguments of `slmgate.gate`."""
@@ -138,7 +139,9 @@ class Project:
     def check(self, models: Sequence[Model]) -> None:
         """Raises any error in the models, prompts and scorers now, before any inference."""
         for task in self.tasks:
-            review(task, show_first=self._is_first_run(task))
+            if task not in self._reviewed:
+                review(task, show_first=self._is_first_run(task))
+                self._reviewed.add(task)
             self.scoring(task)
             for model in models:
                 model.check(task)

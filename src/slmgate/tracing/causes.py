@@ -41,7 +41,9 @@ def likely_cause(step: Step) -> Cause:
         start = f"from {before:g} " if before else ""
         change = f"The weights go {start}to {after:g} bits each, and no fault was found in the prompts."
         if after < 15:
-            return Cause(kind="quantization", message=f"{change} `slmgate sweep` looks for a build that passes.")
+            is_gguf = step.new.spec.source.lower().endswith(".gguf")
+            advice = "`slmgate sweep` looks for a build that passes." if is_gguf else "Try a build with more bits."
+            return Cause(kind="quantization", message=f"{change} {advice}")
         return Cause(kind="precision", message=f"{change} Try F32, or BF16 if the values overflow.")
     if same_weights:
         message = f"The weights are the same, so the cause is the runtime ({new.backend}) or its settings."
