@@ -50,7 +50,7 @@ def canary(folder, options):
     """A canary runs two models. Both sides here are the 135M model, so lm-eval's one run is counted twice."""
     sides = {"a": {"source": SMALL_MODEL}, "b": {"source": SMALL_MODEL, "concurrency": 33}}
     (folder / "slmgate.yaml").write_text(yaml.safe_dump({"models": sides}))
-    sample = 2 * options.sample
+    sample = options.sample
 
     def write_task(name, count):
         items = TASKS[name]["data"].read_text(encoding="utf-8").splitlines()[:count]
@@ -115,7 +115,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each program, for the median")
-    parser.add_argument("--sample", type=int, default=8, help="prompts on which a slow peer is timed")
+    parser.add_argument("--sample", type=int, default=16, help="prompts on which a slow peer is timed: one full batch")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no row is called {min(unknown)}")
