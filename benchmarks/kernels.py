@@ -1,10 +1,12 @@
 """The transformers engines once a model is loaded: python -m benchmarks.kernels [rate] [architectures] [busy]."""
 
 import os
+import statistics
 import subprocess
 import sys
 import time
 from contextlib import closing
+from itertools import takewhile
 
 import torch
 from msgspec.structs import replace
@@ -20,6 +22,7 @@ from slmgate.settings import Place
 
 # The weights of SmolLM2-135M that each token meets, and those that each row of logits meets.
 LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
+REPEATS = 3
 # Two layers, as wide as those of a real model of 350M parameters.
 SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 64, "num_attention_heads": 16}
 ARCHITECTURES = {
@@ -80,15 +83,18 @@ def architectures():
             prompts = [request.messages[0]["content"] for request in batch]
             inputs = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
             for tokens in model.generate(**inputs, max_new_tokens=16, do_sample=False)[:, inputs.input_ids.shape[1] :]:
-                yield tokenizer.decode([token for token in tokens.tolist() if token > 1])
+                yield tokenizer.decode(list(takewhile(lambda token: token != tokenizer.eos_token_id, tokens.tolist())))
 
     table("architecture", "path", "slmgate, s", "`generate`, batch 16, s", "times as fast", "equal outputs")
     for name, changes in ARCHITECTURES.items():
         model = tiny_model(name, **SIZES | {"initializer_range": 0.04} | changes)
-        with borrowed(model, tokenizer, replace(tiny_identity(), settings=borrowed_settings(model))) as loaded:
-            own, outputs = seconds(texts, loaded, requests)
-        peer, expected = seconds(list, generate(model))
-        equal = sum(ours.replace("<pad>", "") == theirs for ours, theirs in zip(outputs, expected, strict=True))
+        own, peer = [], []
+        for _ in range(REPEATS):
+            with borrowed(model, tokenizer, replace(tiny_identity(), settings=borrowed_settings(model))) as loaded:
+                own.append(seconds(texts, loaded, requests))
+            peer.append(seconds(list, generate(model)))
+        equal = sum(ours == theirs for ours, theirs in zip(own[0][1], peer[0][1], strict=True))
+        own, peer = (statistics.median(taken for taken, _ in runs) for runs in (own, peer))
         row(name, loaded.method(), own, peer, peer / own, f"{equal} of {len(requests)}")
 
 
@@ -108,7 +114,9 @@ def busy():
 def _beside(count, model):
     spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
     try:
-        return seconds(answers, model, [ask(f"Write story number {count}{n}.", max_tokens=8) for n in range(16)])[0]
+        stories = (range(16 * batch, 16 * batch + 16) for batch in range(REPEATS))
+        batches = ([ask(f"Write story number {count}{n:02}.", max_tokens=8) for n in numbers] for numbers in stories)
+        return statistics.median(seconds(answers, model, batch)[0] for batch in batches)
     finally:
         for spinner in spinners:
             spinner.kill()

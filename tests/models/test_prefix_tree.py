@@ -21,13 +21,14 @@ def logits_after(tokens):
 
 
 class Counting(CheckpointVocabulary):
-    def __init__(self, reuse, tokens=4000, shares_memory=True):
+    def __init__(self, reuse, tokens=4000, shares_memory=True, mixes_lengths=True):
         super().__init__(tiny_tokenizer(), None)
-        self.reuse, self.room, self.shares_memory = reuse, tokens, shares_memory
-        self.fed = self.steps = 0
+        self.reuse, self.room, self.shares_memory, self.mixes_lengths = reuse, tokens, shares_memory, mixes_lengths
+        self.fed = self.steps = self.decoding_steps = 0
 
     def reset(self, concurrency, context):
-        self.cells, self.capacity = {}, Capacity(concurrency, concurrency + 4, self.room, self.shares_memory)
+        self.cells = {}
+        self.capacity = Capacity(concurrency, concurrency + 4, self.room, self.shares_memory, self.mixes_lengths)
         return self.capacity
 
     def fork(self, source, target, length):
@@ -49,6 +50,7 @@ class Counting(CheckpointVocabulary):
         assert len({id(cell) for cells in self.cells.values() for cell in cells}) <= self.room
         self.fed += sum(len(feed.tokens) for feed in feeds)
         self.steps += 1
+        self.decoding_steps += any(len(feed.tokens) == 1 for feed in feeds)
         return np.array(rows)
 
 
@@ -90,12 +92,19 @@ def test_repeats_share_their_prompt():
     assert engine.fed == 100 + 9
 
 
-@pytest.mark.parametrize("shares_memory", [True, False])
+def test_answers_wait_for_the_prompts_where_they_cannot_share_a_pass():
+    requests = [ask(letter * 40, max_tokens=5) for letter in "abcdefgh"]
+    waiting, mixing = Counting("whole", mixes_lengths=False), Counting("whole")
+    assert texts(loaded(waiting), requests) == texts(loaded(mixing), requests)
+    assert waiting.decoding_steps == 4 < mixing.decoding_steps
+
+
+@pytest.mark.parametrize(("shares_memory", "mixes_lengths"), [(True, True), (False, True), (False, False)])
 @pytest.mark.parametrize("reuse", ["any", "whole", "none"])
-def test_random_trees_of_prompts_get_their_own_answers_within_the_memory_bound(reuse, shares_memory):
+def test_random_trees_of_prompts_get_their_own_answers_within_the_memory_bound(reuse, shares_memory, mixes_lengths):
     draw = random.Random(0)
     for concurrency in (1, 3, 8):
-        model = loaded(Counting(reuse, 150, shares_memory), context=150, concurrency=concurrency)
+        model = loaded(Counting(reuse, 150, shares_memory, mixes_lengths), context=150, concurrency=concurrency)
         for _ in range(4):
             prompts = [
                 "".join(draw.choices(["a" * 30, "a" * 9, "b" * 20, "c"], k=draw.randint(1, 4))) for _ in range(20)

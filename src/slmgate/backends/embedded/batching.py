@@ -68,11 +68,17 @@ class Scheduler:
         running = self._tree.running
         return len(running) < self._capacity.running and sum(map(_unfed, running)) < self._step_tokens
 
+    def _ready(self) -> list[Branch]:
+        """Where answers need a pass of their own, they wait for the prompts. They then take fewer, fuller passes."""
+        running = self._tree.running
+        reading = [branch for branch in running if _unfed(branch) > 1]
+        return reading if reading and not self._capacity.mixes_lengths else running
+
     def _step(self) -> list[Work]:
         """Feeds a token for each answer in progress, then as much of the prompts as fits. Returns the finished work."""
         parts: list[tuple[Branch, Work, Feed]] = []
         tokens_left, rows_left = self._step_tokens, _LOGIT_ROWS
-        for branch in sorted(self._tree.running, key=lambda branch: (_unfed(branch), branch.number)):
+        for branch in sorted(self._ready(), key=lambda branch: (_unfed(branch), branch.number)):
             work = cast(Work, branch.work)
             outputs_from = max(work.first_output, branch.fed)
             end = min(len(work.tokens), branch.fed + tokens_left, outputs_from + rows_left)

@@ -44,7 +44,7 @@ class CachedEngine(ModelVocabulary):
         self._group_cache: Any = None
         # Each sequence has its own copy of a prefix, so a batch needs more room than in the other engines.
         tokens = 2 * cache_tokens(context, concurrency)
-        return Capacity(concurrency, concurrency + _SPARE_SEQUENCES, tokens, shares_memory=False)
+        return Capacity(concurrency, concurrency + _SPARE_SEQUENCES, tokens, shares_memory=False, mixes_lengths=False)
 
     def fork(self, source: int, target: int, length: int) -> None:
         self._caches[target], self._lengths[target] = self._joined([source]), length

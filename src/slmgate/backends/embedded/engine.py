@@ -31,12 +31,14 @@ class Capacity(NamedTuple):
         sequences: How many sequences may exist, including finished ones. It must be more than `running`.
         tokens: How many tokens they may hold together.
         shares_memory: Whether a fork refers to its source's tokens, so that they count only once.
+        mixes_lengths: Whether prompts and answers share a forward pass. If not, answers wait while a prompt is read.
     """
 
     running: int
     sequences: int
     tokens: int
     shares_memory: bool
+    mixes_lengths: bool = True
 
 
 class Vocabulary(Protocol):
