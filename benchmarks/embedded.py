@@ -83,14 +83,21 @@ def block(folder, options):
     task = {"data": "tickets.jsonl", "decoding": {"max_tokens": work.max_tokens}, "scorers": [scorer]}
     (folder / "slmgate.yaml").write_text(yaml.safe_dump({"tasks": {"tickets": task}, "gate": {"critical": ["lang:*"]}}))
 
+    chats, sample = {ticket["id"]: chat for ticket, chat in zip(tickets, work.chats, strict=True)}, []
+
     def own():
         cost = command(folder, "gate", SMALL_MODEL, "--baseline", LARGER_MODEL, "--early-stop")
         assert cost.json["decision"] == "block", cost.json["decision"]
-        seen = {example["id"]: example["output"] for example in exported(folder, cost.json["candidate"]["runs"][0])}
-        return Result(cost.seconds, cost.cpu_seconds, [seen.get(ticket["id"]) for ticket in tickets[: options.sample]])
+        sides = (exported(folder, cost.json[side]["runs"][0]) for side in ("candidate", "baseline"))
+        outputs = [{e["id"]: e["output"] for e in side if e["output"] is not None} for side in sides]
+        sample[:] = sorted(outputs[0])[: options.sample]
+        return Result(cost.seconds, cost.cpu_seconds, [side[name] for side in outputs for name in sample])
 
     def peer():
-        return total(*(harness(folder, model, work, options.sample) for model in (SMALL_MODEL, LARGER_MODEL)))
+        # The peer is timed on tickets that slmgate ran before it stopped, so that their outputs can be compared.
+        order = [*sample, *(name for name in chats if name not in sample)]
+        ordered = work._replace(chats=[chats[name] for name in order])
+        return total(*(harness(folder, model, ordered, options.sample) for model in (SMALL_MODEL, LARGER_MODEL)))
 
     name = f"to a block, 135M against 360M, {BLOCK_TICKETS:,} tickets"
     compare(name, options.repeats, own, {f"lm-eval, on {options.sample} for each model": peer})
