@@ -236,7 +236,7 @@ def test_decisions_are_listed_and_stored_whole(team, cli):
         (made[0].id, "bad", "block"),
         (made[1].id, "good", "pass"),
     ]
-    assert made[0].id[:8] in cli("decisions").stdout
+    assert {made[0].id[:8], "block", "(critical-regression)"} <= set(cli("decisions").stdout.split())
     assert cli("show", made[0].id[:8], "--json").json == json.loads(msgspec.json.encode(made[0]))
 
 

@@ -15,7 +15,7 @@ def show_decisions(listed: DecisionList) -> None:
     if not listed.decisions:
         console.print(plain("No decision is stored. `slmgate gate MODEL` makes one."))
         return
-    rows = table("id", "time (UTC)", "command", "candidate", "baseline", "decision", "why")
+    rows = table("id", "time (UTC)", "command", "candidate", "baseline", "decision")
     for entry in listed.decisions:
         names = (
             entry.id[:_SHORT_ID],
@@ -24,8 +24,11 @@ def show_decisions(listed: DecisionList) -> None:
             entry.candidate,
             entry.baseline,
         )
+        # One cell, so that a narrow terminal wraps between the words and not inside them.
         ruling = plain(entry.decision, STYLES[entry.decision])
-        rows.add_row(*(plain(shorten(name, 40)) for name in names), ruling, plain(_why(entry)))
+        if why := _why(entry):
+            ruling.append_text(plain(f" ({why})", "default"))
+        rows.add_row(*(plain(shorten(name, 40)) for name in names), ruling)
     console.print(rows)
     console.print(plain("`slmgate show ID` prints a decision again.", "dim"))
 
