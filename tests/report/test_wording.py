@@ -96,6 +96,10 @@ def test_a_number_that_rounds_to_zero_has_no_sign():
     assert [wording.points(change) for change in (-0.0004, 0.0004, -0.0006)] == ["0.0", "0.0", "-0.1"]
 
 
+def test_a_bound_on_a_drop_is_rounded_up():
+    assert [wording.upper_bound(drop) for drop in (0.32441, 0.07)] == ["32.5 points", "7 points"]
+
+
 def test_a_warning_names_a_next_step():
     decision = scored(lambda index: False, n=20)
     assert decision.decision == "warn"

@@ -1,9 +1,8 @@
 """The ledger, a waiver and a promotion in the terminal."""
 
-from slmgate.gating.wording import points
 from slmgate.ledger.waivers import WAIVERS_NAME
 from slmgate.report.console import STYLES, console, plain, table
-from slmgate.report.wording import shorten
+from slmgate.report.wording import shorten, upper_bound
 from slmgate.results.ledger import DecisionList, Entry
 from slmgate.results.lock import Lock
 from slmgate.results.waiver import Waiver
@@ -47,7 +46,7 @@ def show_lock(lock: Lock) -> None:
 def _why(entry: Entry) -> str:
     if entry.reasons:
         return entry.reasons[0].rule
-    return "proven" if entry.proven else f"{points(entry.open_drop)} open" if entry.open_drop else ""
+    return "proven" if entry.proven else f"{upper_bound(entry.open_drop)} open" if entry.open_drop else ""
 
 
 def _finding(waiver: Waiver) -> str:

@@ -71,6 +71,11 @@ def points(change: float | None) -> str:
     return "-" if change is None else f"{change * 100:+.1f}" if round(change * 100, 1) else "0.0"
 
 
+def upper_bound(drop: float) -> str:
+    """A bound on a `drop`, in points. It is rounded up, so that it never claims more than was shown."""
+    return f"{math.ceil(round(drop * 1000, 6)) / 10:g} points"
+
+
 def interval(row: Row, between: str = " to ") -> str:
     return "-" if row.lo is None else f"{points(row.lo)}{between}{points(row.hi)}"
 
@@ -125,8 +130,7 @@ def _proof(decision: Decision) -> str | None:
         return f"it is {percent(loss(worst))} points worse on {shorten(name, 60)}"
     if decision.open_drop is None:
         return "no drop is ruled out"
-    # Rounded up, so that it never claims more than was shown.
-    drop = f"{math.ceil(round(decision.open_drop * 1000, 6)) / 10:g} points"
+    drop = upper_bound(decision.open_drop)
     if not decision.proven:
         return f"a drop of up to {drop} remains possible"
     return f"a drop of more than {drop} is ruled out" if decision.open_drop else "a drop is ruled out"
