@@ -28,14 +28,7 @@ KILLS = 20
 def interrupt(project, arguments, draw, moment):
     """Starts the command, and ends it shortly after `moment()` holds, as a kill or a terminal's Ctrl-C would."""
     command = [sys.executable, "-m", "slmgate", *map(str, arguments)]
-    process = psutil.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=heed_ctrl_c,
-    )
+    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
     until(moment)
     time.sleep(draw.uniform(0, 0.03))
     children, ending = process.children(recursive=True), draw.choice([signal.SIGKILL, signal.SIGINT])
@@ -45,11 +38,6 @@ def interrupt(project, arguments, draw, moment):
     assert "Traceback" not in said
     until(lambda: not any(map(is_alive, children)), seconds=20)
     assert is_sound(project / ".slmgate")
-
-
-def heed_ctrl_c():
-    """Tests that run in the background would hand on their deafness to it."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def is_alive(process):
@@ -135,17 +123,13 @@ def test_ctrl_c_leaves_a_servers_client_able_to_clean_up(seconds_of_work_left):
         if seconds_of_work_left:
             await asyncio.sleep(seconds_of_work_left)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with closing(Client(timeout=5)) as client:
-            with pytest.raises(KeyboardInterrupt):
-                client.run(work())
-            assert client.run(asyncio.sleep(0.01, "cleaned up")) == "cleaned up"
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with closing(Client(timeout=5)) as client:
+        with pytest.raises(KeyboardInterrupt):
+            client.run(work())
+        assert client.run(asyncio.sleep(0.01, "cleaned up")) == "cleaned up"
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_ctrl_c_while_the_command_line_is_imported_prints_no_traceback(cli, project):
     (project / "typer.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)\n")
-    cli("--help", status=130, preexec_fn=heed_ctrl_c)
+    cli("--help", status=130)
