@@ -7,7 +7,7 @@ export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF "-DCMAKE_PROJECT_INCLUDE=$(CURDIR)/llama-
 # pip compiles nothing below, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-gguf test quick lint benchmarks
+.PHONY: demo demo-gguf test quick floors lint benchmarks
 .PRECIOUS: .venv/with-%
 
 demo: .venv/with-transformers
@@ -25,6 +25,14 @@ test: .venv/with-dev
 # The tests that need no model, compiler, browser or cluster, and do not start slmgate as a process.
 quick: .venv/with-quick
 	$(PYTEST) -m "not weights and not slow"
+
+# The same tests, with the lowest version that pyproject.toml allows for each of the core's dependencies.
+floors: $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile --quiet --resolution lowest-direct --no-deps pyproject.toml > .venv/floors.txt
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/floors
+	$(BIN)/uv pip install --quiet --python .venv/floors --constraint .venv/floors.txt --editable ".[quick]"
+	.venv/floors/bin/pytest --numprocesses 2 --dist loadfile -m "not weights and not slow"
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .

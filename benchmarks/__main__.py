@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from slmgate.devices.machine import hardware
+from slmgate.backends.machine import this_machine
 
 NAMES = [
     "served",
@@ -28,7 +28,7 @@ NAMES = [
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"No benchmark is called {min(unknown)}. Known: {', '.join(NAMES)}.")
-machine = hardware()
+machine = this_machine().hardware
 print(f"{machine.cpu}, {machine.cores} cores, {machine.memory_bytes / 1e9:.0f} GB")
 for name in sys.argv[1:] or NAMES:
     print(f"\n## {name}\n", flush=True)

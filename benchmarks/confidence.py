@@ -6,8 +6,7 @@ from benchmarks.tools import row, table
 from slmgate.records import Example
 from slmgate.scorers.base import Answer, Context
 from slmgate.scorers.confidence import Confidence, ConfidenceSettings
-from slmgate.stats.corpus import Counts, measure
-from slmgate.stats.formula import Formula
+from slmgate.stats.corpus import Counts, Formula, measure
 
 POPULATION, SAMPLES, SIZES = 30_000, 200, (100, 300, 1000)
 SCORER = Confidence(ConfidenceSettings(type="confidence", threshold=0.8, bins=10), Context())

@@ -14,13 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from slmgate.config.policy import Policy
-from slmgate.gating.pairs import Pair
+from slmgate.gating.comparison import Comparison
 from slmgate.gating.rows import row_results
 from slmgate.records import CORPUS_METRICS, Example, Identity, Manifest, Outcome, Prompting, Run, Selection
 from slmgate.scorers.base import Answer, Context
 from slmgate.scorers.loading import load_scorer
-from slmgate.stats.corpus import Counts, measure
-from slmgate.stats.formula import Formula
+from slmgate.stats.corpus import Counts, Formula, measure
 
 SIZE = 20_000
 TRIALS = 400
@@ -131,7 +130,7 @@ def seconds_to_compare(case, size=SIZE):
         outcomes = [Outcome(e, scores={"score": s.value, **s.details}, counts={kind: s.counts}) for e, s in scored]
         runs.append(Run(id="", model="", task="", outcomes=outcomes, manifest=manifest))
     started = time.process_time()
-    row_results([Pair(*runs, Policy())])
+    row_results([Comparison(*runs, Policy())])
     return time.process_time() - started
 
 

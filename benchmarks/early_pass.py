@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from slmgate.config.policy import Policy
-from slmgate.gating.early import EARLY_SHARE
+from slmgate.gating.budget import alpha
 from slmgate.stats.sequential import PASS_ALPHA, log_wealth
 
 EXAMPLES, ROUND, POLICY = 3_000, 32, Policy()
@@ -37,14 +37,14 @@ def early_stops(loss, gain, copies, trials):
     """How often the run passed early, how often it blocked early, and the median share of the examples used."""
     rng, ends, results = np.random.default_rng(0), np.array(list(looks())), []
 
-    def first_shown(values, mean, alpha):
-        shown = np.maximum.accumulate(log_wealth(values, mean))[ends // copies - 1] >= -np.log(alpha)
+    def first_shown(values, mean, level):
+        shown = np.maximum.accumulate(log_wealth(values, mean))[ends // copies - 1] >= -np.log(level)
         return ends[shown.argmax()] if shown.any() else EXAMPLES
 
     for _ in range(trials):
         gains = rng.choice([-1.0, 1.0, 0.0], EXAMPLES // copies, p=[loss, gain, 1 - loss - gain])
         passed = first_shown(gains, -POLICY.max_drop, PASS_ALPHA)
-        blocked = first_shown(-gains, POLICY.max_drop, POLICY.max_false_block * EARLY_SHARE)
+        blocked = first_shown(-gains, POLICY.max_drop, alpha(POLICY, "early") / 2)
         results.append((passed < blocked, blocked < passed, min(passed, blocked) / EXAMPLES))
     passes, blocks, used = np.array(results).T
     return passes.mean(), blocks.mean(), np.median(used)

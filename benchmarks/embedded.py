@@ -1,10 +1,12 @@
-"""The embedded backends beside their peers: python -m benchmarks.embedded [ROW...] [--repeats N] [--sample N].
+"""The embedded backends beside their peers: python -m benchmarks.embedded [ROW...] [OPTIONS].
 
 The workloads need the public data that `benchmarks.canary` describes, with gsm8k, mmlu and banking77 beside it.
+The GGUF rows also time the program in $LLAMA_SERVER, which should be built for this CPU.
 """
 
 import argparse
 import json
+import os
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -25,9 +27,15 @@ CANARY_ITEMS, BLOCK_TICKETS = 40, 1200
 def checkpoint(folder, options, name, work, model=SMALL_MODEL, *, with_harness=True, sampled=True):
     sample = options.sample if sampled else len(work.chats)
     peers = {f"`generate`, on {sample}": partial(plain, folder, "transformers", model, work, sample)}
+    peers[f"`generate_batch`, on {sample}"] = partial(plain, folder, "generate_batch", model, work, sample)
     if with_harness:
         peers[f"lm-eval, on {sample}"] = partial(harness, folder, model, work, sample)
-    compare(f"{name}, {len(work.chats)} prompts", options.repeats, partial(ours, folder, model, work), peers)
+    compare(
+        f"{name}, {len(work.chats)} prompts",
+        options.repeats,
+        partial(ours, folder, model, work),
+        _chosen(peers, options),
+    )
 
 
 def quantized(folder, options, name, work):
@@ -43,7 +51,13 @@ def quantized(folder, options, name, work):
         "llama-cpp-python, grouped": partial(plain, folder, "llamacpp", path, work, len(work.chats)),
         f"llama-cpp-python, shuffled, on {options.sample}": shuffled,
     }
-    compare(f"{name}, Q8_0", options.repeats, partial(ours, folder, path, work), peers)
+    if "LLAMA_SERVER" in os.environ:
+        peers["llama-server, grouped"] = partial(plain, folder, "llama_server", path, work, len(work.chats))
+    compare(f"{name}, Q8_0", options.repeats, partial(ours, folder, path, work), _chosen(peers, options))
+
+
+def _chosen(peers, options):
+    return {name: run for name, run in peers.items() if options.peer in name}
 
 
 def canary(folder, options):
@@ -123,6 +137,7 @@ if __name__ == "__main__":
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each program, for the median")
     parser.add_argument("--sample", type=int, default=16, help="prompts on which a slow peer is timed: one full batch")
+    parser.add_argument("--peer", default="", help="where a row has several peers, only those with this in their name")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no row is called {min(unknown)}")

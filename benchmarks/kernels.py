@@ -9,13 +9,11 @@ from contextlib import closing
 from itertools import takewhile
 
 import torch
-from msgspec.structs import replace
 from support.asking import answers, ask, texts
 from support.tiny_models import tiny_identity, tiny_model, tiny_tokenizer
 
 from benchmarks.tools import SMALL_MODEL, row, table
-from slmgate.backends.embedded.borrowed import borrowed, borrowed_settings
-from slmgate.backends.embedded.packed_linear import pack_linear_layers
+from slmgate.backends.embedded.torch_engine import borrowed, pack_linear_layers
 from slmgate.backends.transformers import Transformers, TransformersSettings
 from slmgate.data.tickets import make_tickets
 from slmgate.settings import Place
@@ -23,6 +21,7 @@ from slmgate.settings import Place
 # The weights of SmolLM2-135M that each token meets, and those that each row of logits meets.
 LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
 REPEATS = 3
+DEFAULTS = {"threads": torch.get_num_threads(), "context": 8192, "concurrency": 32, "batch_tokens": 512}
 # Two layers, as wide as those of a real model of 350M parameters.
 SIZES = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 64, "num_attention_heads": 16}
 ARCHITECTURES = {
@@ -90,7 +89,7 @@ def architectures():
         model = tiny_model(name, **SIZES | {"initializer_range": 0.04} | changes)
         own, peer = [], []
         for _ in range(REPEATS):
-            with borrowed(model, tokenizer, replace(tiny_identity(), settings=borrowed_settings(model))) as loaded:
+            with borrowed(model, tokenizer, tiny_identity(**DEFAULTS)) as loaded:
                 own.append(seconds(texts, loaded, requests))
             peer.append(seconds(list, generate(model)))
         equal = sum(ours == theirs for ours, theirs in zip(own[0][1], peer[0][1], strict=True))

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from slmgate.records import Generation
-from slmgate.runs.project import Project
 from slmgate.runs.scoring import Scoring
+from slmgate.runs.workspace import Workspace
 
 N = 4000
 TRIES = 5
@@ -43,7 +43,7 @@ def measure(scorer, folder):
     data = folder / f"{scorer}.jsonl"
     data.write_text("".join(json.dumps({"input": str(n), **row}) + "\n" for n, row in enumerate(rows)))
     generations = [[Generation(output)] for output in outputs]
-    with Project({"data": data, "scorer": scorer}) as opened:
+    with Workspace({"data": data, "scorer": scorer}) as opened:
         [task] = opened.tasks
         seconds = []
         for _ in range(TRIES):

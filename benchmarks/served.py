@@ -1,4 +1,7 @@
-"""2,000 requests to a server that answers at once, 32 at a time: what each tool itself costs."""
+"""2,000 requests to a server that answers at once, 32 at a time: what each tool itself costs.
+
+`python -m benchmarks.served bare` leaves out lm-eval and Inspect, which are slow to install and to run.
+"""
 
 import shutil
 import sys
@@ -17,7 +20,14 @@ def echoes(n):
     return ({"id": f"e{i}", "input": f"q {i}", "expected": f"q {i}", "slices": [f"s:{i % 10}"]} for i in range(n))
 
 
-def commands(folder, url):
+def light_commands(url):
+    return {
+        "slmgate": [SLMGATE, "run", f"{url}#m", "--data", "data.jsonl", "--allow-unpinned", "--concurrency", 32],
+        "bare aiohttp": [sys.executable, RIVALS / "bare_client.py", url, "data.jsonl"],
+    }
+
+
+def heavy_commands(folder, url):
     write_harness_task(
         folder,
         "echo",
@@ -33,8 +43,6 @@ def commands(folder, url):
     harness = f"run --model local-chat-completions --model_args {served} --apply_chat_template --log_samples -o out"
     inspect = f"eval inspect_task.py --model openai-api/local/m --model-base-url {url} --max-connections 32"
     return {
-        "slmgate": [SLMGATE, "run", f"{url}#m", "--data", "data.jsonl", "--allow-unpinned", "--concurrency", 32],
-        "bare aiohttp": [sys.executable, RIVALS / "bare_client.py", url, "data.jsonl"],
         "lm-eval": [peer("lm_eval"), *harness.split(), "--tasks", "echo", "--include_path", "tasks"],
         "Inspect": [peer("inspect"), *inspect.split(), "--display", "none"],
     }
@@ -44,7 +52,8 @@ def requests(folder):
     table("tool", "CPU, s", "time, s", "CPU over slmgate's")
     costs = {}
     with Server() as server:
-        for name, command in commands(folder, server.url).items():
+        heavy = {} if sys.argv[1:] == ["bare"] else heavy_commands(folder, server.url)
+        for name, command in (light_commands(server.url) | heavy).items():
             tries = range(TRIES.get(name, 7))
             server.requests.clear()
             cost = costs[name] = median(

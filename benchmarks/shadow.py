@@ -8,11 +8,14 @@ from statistics import median
 
 import numpy as np
 
-from slmgate.shadowing.proof import Proof, block_alpha, judge_weights, span_of, thinned
+from slmgate.checks.shadow.proof import judge_weights, span_of, thinned
+from slmgate.config.policy import Policy
+from slmgate.gating.budget import alpha
+from slmgate.gating.sequential import Proof
 from slmgate.stats.power import examples_to_rule_out
 from slmgate.stats.sequential import PASS_ALPHA, Bet, log_wealth
 
-MAX_DROP, MAX_FALSE_BLOCK, ROWS = 0.02, 0.10, 6_000
+MAX_DROP, ROWS = 0.02, 6_000
 SLICES, AUDIT = 6, 0.25
 
 
@@ -27,7 +30,14 @@ def passes(worst, span=1.0):
 
 
 def blocks(best, span=1.0, others=None):
-    proof = Proof(best, best, np.zeros(len(best), bool), MAX_DROP, block_alpha(MAX_FALSE_BLOCK, others), span)
+    proof = Proof(
+        best,
+        best,
+        np.zeros(len(best), bool),
+        MAX_DROP,
+        alpha(Policy(), "rows", others) if others else alpha(Policy(), "tasks"),
+        span,
+    )
     return proof.verdict(complete=True) == "block"
 
 
@@ -138,7 +148,7 @@ def costs(differ, delta, trials, seed=0):
     for _ in range(trials):
         values = gains(rng, 4_000, differ, delta)
         passed = log_wealth(values, -MAX_DROP) >= -np.log(PASS_ALPHA)
-        decided = passed | (log_wealth(-values, MAX_DROP) >= -np.log(block_alpha(MAX_FALSE_BLOCK)))
+        decided = passed | (log_wealth(-values, MAX_DROP) >= -np.log(alpha(Policy(), "tasks")))
         visits.append(decided.argmax() + 1 if decided.any() else len(values))
         labels.append(np.count_nonzero(values[: visits[-1]]))
     return median(visits), median(labels)

@@ -13,7 +13,7 @@ from support.server import Server
 
 import slmgate
 from benchmarks.tools import gguf, row, table, write_lines
-from slmgate.backends.embedded.hardware import default_threads
+from slmgate.backends.embedded.backend import default_threads
 from slmgate.backends.llama_server import LlamaServer, LlamaServerSettings
 from slmgate.settings import Place
 

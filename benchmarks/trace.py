@@ -1,12 +1,9 @@
-"""Plants six faults, one at a time, in a real chain from a LoRA of the small model, and asks `trace` for each.
+"""Plants faults in real exports of fine-tunes of the small model, and asks `trace` to name and to mend each.
 
-python -m benchmarks.trace [FOLDER [CASE...]] keeps its models and its store in FOLDER, so a second run is quick.
-It needs llama-server and Ollama on the PATH.
+python -m benchmarks.trace [clean] [faults] [times] [CASE...] keeps its models and its store in benchmarks/.work/trace,
+so a second run is quick. Two cases need Ollama on the PATH.
 """
 
-import json
-import shutil
-import subprocess
 import sys
 import tempfile
 from contextlib import chdir
@@ -15,148 +12,188 @@ from pathlib import Path
 import yaml
 
 import slmgate
-from benchmarks.tools import row, table, write_lines
-from slmgate.backends.checkpoint import Checkpoint
-from slmgate.backends.hub import locate
-from slmgate.data.tickets import make_tickets
-from slmgate.settings import Place
+from benchmarks import fine_tunes
+from benchmarks.fine_tunes import changed_adapter, merged
+from benchmarks.tools import SLMGATE, SMALL_MODEL, WORK, row, table, timed
+from slmgate.backends.tensors import GgufFile
 
-BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SYSTEM = "Log the ticket."
-EXAMPLES, STEPS, BATCH = 24, 24, 4
 OTHER_TEMPLATE = "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}### assistant:\n"
 CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
 
 
-def tickets(count, seed):
-    """The answer is the currency and the order id, in a form that only the fine-tune knows."""
-    rows = [ticket for ticket in make_tickets(4 * count, seed) if ticket["slices"] == ["lang:en", "id:short"]]
-    return [{"input": t["input"], "expected": "{currency}/{order_id}".format(**t["expected"])} for t in rows]
-
-
-def train(folder):
-    if Path(folder).exists():
-        return
-    import peft
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    torch.manual_seed(0)
-    base = locate(BASE, Place())
-    tokenizer = AutoTokenizer.from_pretrained(base, padding_side="left")
-    lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=r".*layers\.(1[89]|2\d)\..*_proj")
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype="float32"), lora)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
-    rows = tickets(STEPS * BATCH, seed=1)
-    for start in range(0, len(rows), BATCH):
-        batch = rows[start : start + BATCH]
-        chats = [[{"role": "system", "content": SYSTEM}, {"role": "user", "content": r["input"]}] for r in batch]
-        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-        answers = [r["expected"] + tokenizer.eos_token for r in batch]
-        inputs = tokenizer([p + a for p, a in zip(prompts, answers, strict=True)], padding=True, return_tensors="pt")
-        wanted = tokenizer(answers, padding=True, return_tensors="pt")
-        labels = wanted.input_ids.masked_fill(wanted.attention_mask == 0, -100)
-        logits = model(**inputs, logits_to_keep=labels.shape[1] + 1).logits[:, :-1]
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.peft_config["default"].base_model_name_or_path = BASE
-    model.save_pretrained(folder, save_embedding_layers=False)
-
-
-def build(source, name, quantization="F32", **options):
-    slmgate.build(source, quantization=quantization, output=name, **options)
-    return name
-
-
-def exported(checkpoint):
-    """The stages after a merged checkpoint."""
-    full = build(checkpoint, f"{checkpoint}.F16.gguf", "F16")
-    return [full, build(full, f"{checkpoint}.Q8_0.gguf", "Q8_0")]
-
-
-def with_template(source, name, template):
+def export(source, quantization="Q8_0"):
+    name = f"{Path(source).name}.{quantization}.gguf"
     if not Path(name).exists():
-        command = [sys.executable, "-m", "gguf.scripts.gguf_new_metadata", source, name, "--chat-template", template]
-        subprocess.run(command, check=True, capture_output=True)
+        slmgate.build(
+            source if quantization == "F16" else export(source, "F16"), quantization=quantization, output=name
+        )
     return name
 
 
-def with_stop_token(source, name, token, number):
+def lora():
+    return fine_tunes.chat_lora("lora")
+
+
+def alpaca_lora():
+    return fine_tunes.alpaca_lora("alpaca-lora")
+
+
+def token_lora():
+    return fine_tunes.token_lora("token-lora")
+
+
+def full():
+    return fine_tunes.full_fine_tune("full")
+
+
+def sound(quantization="Q8_0"):
+    return export(merged("merged", lora()), quantization)
+
+
+def edited(name, change):
+    """The sound export with other metadata. `change` is given the fields that it has."""
     if not Path(name).exists():
-        shutil.copytree(source, name)
-        for file in ("config.json", "generation_config.json", "tokenizer_config.json"):
-            change = {"eos_token": token} if file.startswith("tokenizer") else {"eos_token_id": number}
-            Path(name, file).write_text(json.dumps(json.loads(Path(name, file).read_text()) | change))
+        (file := GgufFile(Path(sound()))).copy(Path(name), change(file.fields))
     return name
 
 
-def sound():
-    return ["lora", build("lora", "merged", format="safetensors"), *exported("merged")]
+def chats(artifact, source="lora", **options):
+    return {"models": [source, artifact], "data": "chats.jsonl", **options}
 
 
-def lost_adapter():
-    return ["lora", build(BASE, "unmerged", format="safetensors"), *exported("unmerged")], "unmerged"
+def tokens(artifact, source=token_lora):
+    return {"models": [source(), artifact], "data": "tokens.jsonl"}
 
 
-def wrong_stop_token():
-    faulty = with_stop_token(sound()[1], "endless", "<|endoftext|>", 0)
-    return ["lora", faulty, *exported(faulty)], faulty
+def alpaca(data):
+    return {"models": [alpaca_lora(), export(merged("alpaca", alpaca_lora()))], "data": data}
 
 
-def wrong_template():
-    *before, full, _ = sound()
-    faulty = with_template(full, "template.F16.gguf", OTHER_TEMPLATE)
-    return [*before, faulty, build(faulty, "template.Q8_0.gguf", "Q8_0")], faulty
+def untrained_lora():
+    return changed_adapter("untrained-lora", token_lora(), ["embed_tokens", "lm_head"])
 
 
-def doubled_bos():
-    *before, last = sound()
-    faulty = with_template(last, "bos.Q8_0.gguf", "{{ bos_token }}" + Checkpoint(Path("merged")).chat_template)
-    return [*before, faulty], faulty
+def with_plain_tokens(fields):
+    return {"tokenizer.ggml.token_type": [1] * 3 + fields["tokenizer.ggml.token_type"][3:]}
 
 
-def harmful_quantization():
-    """Ternary weights. They are meant for models that were trained for them."""
-    *before, _ = sound()
-    return [*before, build(before[-1], "merged.TQ2_0.gguf", "TQ2_0")], "merged.TQ2_0.gguf"
-
-
-CASES = {
-    "sound": lambda: ([*sound(), "server"], None),
-    "lost-adapter": lost_adapter,
-    "template": wrong_template,
-    "double-bos": doubled_bos,
-    "stop-token": wrong_stop_token,
-    "quantization": harmful_quantization,
-    "cut-prompts": lambda: ([*sound(), "cutting-server"], "cutting-server"),
+TEMPLATE = "tokenizer.chat_template"
+# Each case gives the arguments of its trace, and is followed by the cause that is right.
+FAULTS = {
+    "lost-adapter": (lambda: chats(export(SMALL_MODEL, "Q4_K_M")), "lost-adapter"),
+    "doubled-alpha": (
+        lambda: chats(export(merged("doubled", changed_adapter("lora-doubled", lora(), lora_alpha=32)), "Q4_K_M")),
+        "other-weights: scale",
+    ),
+    "earlier-step": (lambda: chats(export(merged("early", "lora-early"), "Q4_K_M")), "other-weights: checkpoint"),
+    "earlier-full-step": (lambda: chats(export("full-early"), full()), "other-weights: checkpoint"),
+    "other-base": (
+        lambda: chats(export(merged("other-base", lora(), fine_tunes.OTHER_BASE), "Q4_K_M")),
+        "other-weights: base",
+    ),
+    "qlora-in-4-bits": (
+        lambda: chats(export(merged("in-4-bits", lora(), four_bits=True), "Q4_K_M")),
+        "other-weights: four-bit-merge",
+    ),
+    "lost-output-layer": (lambda: tokens(export(merged("tied", token_lora(), tied=True))), "other-weights: output"),
+    "lost-embedding": (
+        lambda: tokens(merged("old-embedding", changed_adapter("no-embedding-lora", token_lora(), ["embed_tokens"]))),
+        "other-weights: embedding",
+    ),
+    "untrained-token": (
+        lambda: tokens(merged("untrained", untrained_lora()), untrained_lora),
+        "other-weights: new-tokens",
+    ),
+    "other-template": (lambda: chats(edited("template.gguf", lambda _: {TEMPLATE: OTHER_TEMPLATE})), "template"),
+    "second-bos": (
+        lambda: chats(edited("bos.gguf", lambda fields: {TEMPLATE: "{{ bos_token }}" + fields[TEMPLATE]})),
+        "double-bos",
+    ),
+    "other-stop-token": (
+        lambda: chats(edited("stop.gguf", lambda _: {"tokenizer.ggml.eos_token_id": 0})),
+        "stop-token",
+    ),
+    "special-tokens-as-text": (lambda: chats(edited("plain.gguf", with_plain_tokens)), "tokenizer: token-type"),
+    "short-context": (lambda: chats(edited("context.gguf", lambda _: {"llama.context_length": 32})), "context: files"),
+    "default-rope-base": (lambda: chats(edited("rope.gguf", lambda _: {"llama.rope.freq_base": 1e4})), "rope"),
+    "system-prompt-not-served": (
+        lambda: chats(sound(), data="served.jsonl", training_data="chats.jsonl"),
+        "training-prompt: system",
+    ),
+    "trained-on-rendered-text": (lambda: alpaca("text.jsonl"), "training-prompt: form"),
+    "trained-on-alpaca-rows": (lambda: alpaca("alpaca.jsonl"), "training-prompt: form"),
+    "ternary-weights": (lambda: chats(sound("TQ2_0")), "quantization"),
+    "ollama-template": (lambda: chats("ollama"), "lost-system-prompt"),
+    "ollama-cuts-prompts": (lambda: chats("cutting-ollama"), "cut-prompts"),
+}
+CLEAN = {
+    "LoRA of all projections": lambda: (lora(), merged("merged", lora()), {"data": "chats.jsonl"}),
+    "rsLoRA of queries and values": lambda: (alpaca_lora(), merged("alpaca", alpaca_lora()), {}),
+    "full fine-tune": lambda: (full(), full(), {"data": "chats.jsonl", "base": SMALL_MODEL}),
 }
 
 
+def shown(kept):
+    return "" if kept is None else f"{kept:z.3f}"
+
+
+def clean():
+    table("fine-tune", "export", "faults", "kept", "standard error", "noise, %")
+    for name, case in CLEAN.items():
+        source, checkpoint, options = case()
+        for quantization in ("F16", "Q8_0", "Q4_K_M"):
+            stage = slmgate.trace(source, export(checkpoint, quantization), answers=False, **options).stages[-1]
+            faults = ", ".join(cause.kind for cause in stage.causes) or "none"
+            row(name, quantization, faults, shown(stage.kept), f"{stage.weights.error:.4f}", 100 * stage.weights.noise)
+
+
+def faults(names):
+    table("planted", "named as", "right", "kept", "mended", "trace of the mended one")
+    for name in names:
+        case, right = FAULTS[name]
+        options = case()
+        models = options.pop("models")
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
+            path = Path(scratch, "fixed" if Path(models[-1]).is_dir() else "fixed.gguf")
+            found = slmgate.trace(*models, fix=path, **options)
+        named = [": ".join(filter(None, [cause.kind, cause.detail])) for cause in found.stages[-1].causes]
+        fixed = ["; ".join(found.fixed.changes), found.fixed.outcome] if found.fixed else ["no", ""]
+        row(
+            name,
+            ", ".join(named) or "nothing",
+            "yes" if right in named[:1] else "NO",
+            shown(found.stages[-1].kept),
+            *fixed,
+        )
+
+
+def times():
+    """Whole processes, with an empty store and an empty cache of hashes."""
+    table("trace", "outcome", "seconds", "CPU seconds", "peak MB")
+    wrong = export(merged("early", "lora-early"), "Q4_K_M")
+    for name, arguments in {"a fault in the weights": [wrong, "--no-answers"], "a sound Q8_0": [sound()]}.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            command = [SLMGATE, "trace", lora(), *arguments, "--data", "chats.jsonl", "--json"]
+            cost = timed(command, ".", SLMGATE_HOME=f"{scratch}/store", SLMGATE_CACHE=f"{scratch}/cache")
+        row(name, cost.json["outcome"], *cost[:2], round(cost.peak_mb))
+
+
 def main(names):
-    write_lines(Path("tickets.jsonl"), tickets(EXAMPLES, seed=0))
+    fine_tunes.write_data()
     Path("chatml.txt").write_text(CHATML)
-    served = {"source": "merged.Q8_0.gguf"}
-    cutting = {"backend": "ollama", "template": "chatml.txt", "context": 32, "extra_body": {"truncate": True}}
-    config = {
-        "models": {"server": served | {"backend": "llama-server"}, "cutting-server": served | cutting},
-        "tasks": {"tickets": {"data": "tickets.jsonl", "system": SYSTEM, "decoding": {"max_tokens": 14}}},
-        "device": {"noise_examples": 8},
-    }
-    Path("slmgate.yaml").write_text(yaml.safe_dump(config))
-    train("lora")
-    table("planted", "in", "first bad stage", "causes", "score before and after, %")
-    for name in names or CASES:
-        chain, planted = CASES[name]()
-        found = slmgate.trace(*chain)
-        stage = next((stage for stage in found.stages if stage.name == found.first_bad), found.stages[-1])
-        scores = f"{stage.rows[0].baseline:.0%} to {stage.rows[0].candidate:.0%}".replace("%", "")
-        row(name, planted or "-", found.first_bad or "none", ", ".join(c.kind for c in stage.causes) or "-", scores)
+    Path("bare.txt").write_text("{{ .Prompt }}")
+    served = {"source": sound(), "backend": "ollama", "template": "bare.txt"}
+    cutting = served | {"template": "chatml.txt", "context": 32, "extra_body": {"truncate": True}}
+    Path("slmgate.yaml").write_text(yaml.safe_dump({"models": {"ollama": served, "cutting-ollama": cutting}}))
+    if "clean" in names:
+        clean()
+    if planted := [name for name in FAULTS if "faults" in names or name in names]:
+        faults(planted)
+    if "times" in names:
+        times()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(sys.argv[1] if sys.argv[1:] else scratch)
-        folder.mkdir(exist_ok=True)
-        with chdir(folder):
-            main(sys.argv[2:])
+    (folder := WORK / "trace").mkdir(parents=True, exist_ok=True)
+    with chdir(folder):
+        main(sys.argv[1:] or ["clean", "faults", "times"])

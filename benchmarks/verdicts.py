@@ -42,26 +42,30 @@ def clusters():
 
 def blocks():
     suites = {
-        "1 task, 20 critical slices of 60": (1, 20, 60, ("*",)),
-        "1 task, 100 critical slices of 40": (1, 100, 40, ("*",)),
-        "1 task, 20 slices of 60, none critical": (1, 20, 60, ()),
-        "12 tasks, each with 2 critical slices of 50": (12, 2, 50, ("*",)),
+        "500 examples, 5 critical slices": (1, 5, 100, ("*",), 0),
+        "1,000 examples, 77 classes": (1, 1, 1_000, (), 77),
+        "1,200 examples, 20 critical slices": (1, 20, 60, ("*",), 0),
+        "1,200 examples, 20 slices, none critical": (1, 20, 60, (), 0),
+        "4,000 examples, 100 critical slices": (1, 100, 40, ("*",), 0),
+        "12 tasks of 100, each with 2 critical slices": (12, 2, 50, ("*",), 0),
     }
-    rows = (
-        [name, *(gate_rates.false_block_rate(*shape, rate, 500, critical) for rate in (0.05, 0.25))]
-        for name, (*shape, critical) in suites.items()
-    )
-    table("Blocks of an equal model with every guard on, 500 trials", ["suite", "5% lost and gained", "25%"], rows)
+    for rate in (0.03, 0.25):
+        rows = (
+            [name, *gate_rates.equal_model_rates(*shape, rate, 500, critical, classes).values()]
+            for name, (*shape, critical, classes) in suites.items()
+        )
+        table(
+            f"An equal model that loses and gains {rate:.0%}, 500 trials", ["suite", "exit 0", "exit 1", "exit 3"], rows
+        )
 
 
 def passes():
-    sizes = (50, 100, 200, 500)
-    for guarded, policy in ((False, "the default policy"), (True, "init's policy")):
-        rows = (
-            [f"{drop * 100:.0f} points", *(gate_rates.exit_0_rate(n, drop, guarded, 4_000) for n in sizes)]
-            for drop in (0, 0.05, 0.10, 0.20)
-        )
-        table(f"Exits of 0 under {policy}, 4,000 trials", ["true drop", *(f"n = {n}" for n in sizes)], rows)
+    sizes = (20, 50, 100, 200, 500)
+    rows = (
+        [f"{drop * 100:.0f} points", *(gate_rates.exit_rates(n, drop, 4_000)[0] for n in sizes)]
+        for drop in (0, 0.05, 0.10, 0.20)
+    )
+    table("Exits of 0, 4,000 trials", ["true drop", *(f"n = {n}" for n in sizes)], rows)
 
 
 def early():

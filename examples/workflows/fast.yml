@@ -27,11 +27,12 @@ jobs:
           persist-credentials: false
 
       # Outputs are stored under a hash of their inputs, so an older store is always safe to start from.
+      # A fork's pull request can read this cache, so keep the fast suite on the dev split.
       - uses: actions/cache/restore@v4
         with:
           path: .slmgate
-          key: slmgate-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: slmgate-
+          key: slmgate-fast-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: slmgate-fast-
 
       - name: Gate the candidate
         uses: ./tools/slmgate
@@ -44,7 +45,7 @@ jobs:
         uses: actions/cache/save@v4
         with:
           path: .slmgate
-          key: slmgate-${{ github.run_id }}-${{ github.run_attempt }}
+          key: slmgate-fast-${{ github.run_id }}-${{ github.run_attempt }}
 
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v4

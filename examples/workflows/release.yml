@@ -12,6 +12,8 @@ permissions:
 jobs:
   full:
     uses: ./.github/workflows/full.yml
+    secrets:
+      SLMGATE_CACHE_KEY: ${{ secrets.SLMGATE_CACHE_KEY }}
 
   artifact:
     needs: full

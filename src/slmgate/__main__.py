@@ -11,6 +11,11 @@ def main() -> None:
         command_line.main()
     except KeyboardInterrupt:
         sys.exit(130)
+    except SystemExit:
+        raise
+    except BaseException:  # Python's own status would be 1, which means a block.
+        sys.excepthook(*sys.exc_info())
+        sys.exit(3)
 
 
 if __name__ == "__main__":

@@ -33,5 +33,9 @@ class BackendError(SlmgateError):
     """A runtime crashed or a server does not answer, so the evidence is incomplete."""
 
 
+class OutOfMemoryError(BackendError):
+    """A model does not fit in its target's memory."""
+
+
 class StoreError(SlmgateError):
     """The store cannot be read or written."""

@@ -10,7 +10,7 @@ from msgspec import Struct
 _canonical = msgspec.json.Encoder(order="sorted")
 
 
-class Fields(NamedTuple):
+class HashedFields(NamedTuple):
     """A record's fields by their part in its hash. A test fails on a field that is in none of the three.
 
     `frozen` are those of format 1: they are always hashed, and never edited. `when_set` are hashed only if they
@@ -23,22 +23,28 @@ class Fields(NamedTuple):
 
 
 HASHED = {
-    "Decoding": Fields(("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop")),
-    "Request": Fields(
+    "Decoding": HashedFields(
+        ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop"), when_set=("repetition_penalty",)
+    ),
+    "Request": HashedFields(
         ("messages", "decoding", "tools", "schema", "grammar", "repeat"),
         when_set=("continuations", "logprobs"),
         ignored=("task", "example"),
     ),
-    "Identity": Fields(
+    "Identity": HashedFields(
         ("backend", "pinned", "weights_sha256", "adapter_sha256", "tokenizer_sha256", "runtime", "settings",
-         "chat_template", "template_args", "quantization", "attempt", "answers_by")
+         "chat_template", "template_args", "quantization", "attempt", "answers_by"),
+        when_set=("tool_template", "hardware"),
     ),
-    "Prompting": Fields(
+    "Hardware": HashedFields((), when_set=("system", "cpu", "cores", "memory_bytes", "gpus", "product")),
+    "Prompting": HashedFields(
         ("system", "prompt", "fewshot", "decoding", "schema", "grammar", "repeats"), when_set=("choose", "logprobs")
     ),
-    "Choosing": Fields((), when_set=("among", "labels", "per_character", "delimiter")),
-    "Selection": Fields(("split", "limit", "n", "ids_sha256")),
-    "Manifest": Fields(("model", "prompting", "dataset_sha256", "selection", "scorers"), when_set=("dropped",)),
+    "Choosing": HashedFields((), when_set=("among", "labels", "per_character", "delimiter")),
+    "Selection": HashedFields(("split", "limit", "n", "ids_sha256")),
+    "Manifest": HashedFields(
+        ("model", "prompting", "dataset_sha256", "selection", "scorers"), when_set=("dropped",), ignored=("hardware",)
+    ),
 }  # fmt: skip
 
 

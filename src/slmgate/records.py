@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Generator
+from math import exp
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -16,6 +17,7 @@ _Result = TypeVar("_Result")
 Message = dict[str, Any]
 Pinned = Literal["verified", "declared", "unpinned"]
 Split = Literal["dev", "heldout", "all"]
+VariantKind = Literal["typos", "case", "accents", "punctuation", "whitespace", "option_order"]
 FinishReason = Literal["stop", "length", "context_overflow", "content_filter", "malformed_output", "error"]
 
 OVERALL = "overall"
@@ -54,12 +56,15 @@ class Dataset(Struct, frozen=True):
     examples: list[Example]
 
     @property
-    def label(self) -> str:
+    def versioned_name(self) -> str:
         return self.name if self.version is None else f"{self.name}@{self.version}"
 
 
 class Decoding(Struct, frozen=True, forbid_unknown_fields=True):
-    """Greedy unless `temperature` is above 0. A `top_k` of 0 means no limit."""
+    """Greedy unless `temperature` is above 0. A `top_k` of 0 means no limit.
+
+    Without a `repetition_penalty`, the model has the one that its checkpoint or its server gives it.
+    """
 
     max_tokens: Annotated[int, Meta(ge=1)] = 512
     temperature: Annotated[float, Meta(ge=0)] = 0.0
@@ -68,6 +73,7 @@ class Decoding(Struct, frozen=True, forbid_unknown_fields=True):
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     seed: Annotated[int, Meta(ge=0)] = 0
     stop: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
 
 
 class Continuation(Struct, frozen=True, omit_defaults=True):
@@ -159,6 +165,26 @@ Dialogue = Generator[list[Request], list[Generation], _Result]
 """Yields the requests of its next round, is sent their answers, and returns its result."""
 
 
+class Answer(Struct, frozen=True):
+    """What a generation says once its reasoning is taken out.
+
+    `logprobs` has the log-probability of each generated token, reasoning included, if the task asked for them.
+    `choices` has the log-probability of each label among all of them, if the model chose by likelihood.
+    """
+
+    text: str
+    tool_calls: list[dict[str, Any]] | None = None
+    logprobs: list[float] | None = None
+    choices: dict[str, float] | None = None
+
+    @property
+    def confidence(self) -> float | None:
+        """The probability of this answer, or None if the backend gave no probabilities."""
+        if self.choices:
+            return exp(self.choices[self.text]) if self.text in self.choices else 0.0
+        return exp(min(sum(self.logprobs), 0.0)) if self.logprobs else None
+
+
 class Score(Struct, frozen=True):
     """A scorer's verdict. `failure` names the kind of mistake in a word or two, and `reason` gives the details.
 
@@ -194,11 +220,24 @@ class Outcome(Struct, frozen=True):
         return self.generations[0].text if self.generations else None
 
 
+class Hardware(Struct, frozen=True, kw_only=True):
+    """A machine. `product` is the name of a board or a phone."""
+
+    system: str
+    cpu: str
+    cores: int | None
+    memory_bytes: int
+    gpus: list[str] = []
+    product: str | None = None
+
+
 class Identity(Struct, frozen=True, kw_only=True):
     """Everything except the requests that can change a model's outputs. It holds no path, name or secret.
 
     `attempt` is random for weights that are not verified, so that their outputs are never reused by accident.
     `answers_by` names the further fields of a request that select the answer, as an id does in a file of outputs.
+    `hardware` is a target's, so that one device's outputs never stand in for another's.
+    `tool_template` takes the place of `chat_template` in a request with tools.
     """
 
     backend: str
@@ -213,6 +252,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     quantization: dict[str, Any] | None = None
     attempt: str | None = None
     answers_by: list[str] = []
+    tool_template: str | None = None
+    hardware: Hardware | None = None
 
     @property
     def sha256(self) -> str:
@@ -266,7 +307,10 @@ class Selection(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
-    """Every input of a run. Its hash is the run's id. `dropped` are decoding settings that a server refused."""
+    """Every input of a run. Its hash is the run's id. `dropped` are decoding settings that a server refused.
+
+    `hardware` is what the outputs were generated on, if that is known. Only a target's is hashed, as a part of `model`.
+    """
 
     model: Identity
     prompting: Prompting
@@ -274,6 +318,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     selection: Selection
     scorers: list[dict[str, Any]]
     dropped: tuple[str, ...] = ()
+    hardware: Hardware | None = None
 
     @property
     def run_id(self) -> str:

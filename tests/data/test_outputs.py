@@ -5,8 +5,12 @@ import json
 import pytest
 
 import slmgate
-from slmgate.backends.recorded import Recorded
+from slmgate.backends.base import BackendSettings
 from slmgate.errors import DataError
+from slmgate.files.digests import file_sha256
+from slmgate.limits import MAX_OUTPUT_BYTES
+from slmgate.runs.replay import Recorded, as_generation
+from slmgate.settings import Place
 
 DATA = [
     {"id": "1", "input": "What is 2 + 2?", "expected": "4"},
@@ -112,3 +116,45 @@ def test_a_score_with_missing_outputs_is_shown_as_a_range(run, cli):
     summary = run([{"id": n, "output": "ok" if n else "no"} for n in range(9)], data)
     assert summary.slices[0].possible == (0.8, 0.9)
     assert "80.0 to 90.0" in cli("show", summary.id).stdout
+
+
+def test_line_ends_do_not_change_which_model_a_file_is(run, project):
+    first = run([{"id": "1", "output": "4"}, {"id": "2", "output": "22"}])
+    (project / "o.jsonl").write_bytes((project / "o.jsonl").read_bytes().replace(b"\n", b"\r\n"))
+    assert slmgate.run("o.jsonl", data="d.jsonl").runs[0].id == first.id
+
+
+def test_outputs_without_ids_are_found_by_their_question(run):
+    summary = run([{"prompt": row["input"], "predict": "4"} for row in DATA[::-1]])
+    assert (summary.metrics["score"], summary.errors) == (0.5, 0)
+
+
+def test_a_dataset_is_no_file_of_outputs(run):
+    with pytest.raises(DataError, match="no row has an `output`"):
+        run(DATA)
+
+
+def test_a_functions_output_has_limits():
+    deep = []
+    for _ in range(200):
+        deep = [deep]
+    assert "nested more than 100" in as_generation(deep).error
+    assert "longer than" in as_generation("語" * (MAX_OUTPUT_BYTES // 2)).error
+
+
+def test_a_lock_that_holds_the_hash_of_crlf_bytes_still_matches(project):
+    (project / "o.csv").write_bytes(b"id,output\r\n1,4\r\n")
+    exact = file_sha256(project / "o.csv")
+    recorded = Recorded(BackendSettings(source="o.csv"), Place())
+    assert recorded.identity().weights_sha256 != exact
+    (project / "slmgate.lock").write_text(json.dumps({"weights_sha256": exact}))
+    assert recorded.identity().weights_sha256 == exact
+
+
+def test_a_store_that_knows_a_file_by_its_crlf_bytes_still_matches(run, project, monkeypatch):
+    run([{"id": "1", "output": "4"}, {"id": "2", "output": "22"}])
+    (project / "o.csv").write_bytes(b"id,output\r\n1,4\r\n2,22\r\n")
+    with monkeypatch.context() as as_released:
+        as_released.setattr(Recorded, "identity", Recorded.earlier_identity)
+        stored = slmgate.run("o.csv", data="d.jsonl").runs[0].id
+    assert slmgate.run("o.csv", data="d.jsonl").runs[0].id == stored

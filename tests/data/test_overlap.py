@@ -84,6 +84,26 @@ def test_a_template_is_no_find_but_what_fills_it_is(found):
     assert found(f"{own[1]}\n{own[2]}\n{FILLER} {questions[4]} {FILLER}", *questions) == [("1", 1), ("2", 2), ("4", 3)]
 
 
+@pytest.mark.parametrize("name", ["train.jsonl", "train.txt"])
+@pytest.mark.parametrize(("own", "others"), [(15, 5), (80, 1)])
+def test_a_letterhead_is_no_find_but_a_near_copy_is(found, name, own, others):
+    def rows(*texts):
+        return "".join(
+            (json.dumps({"text": text}) if name == "train.jsonl" else f"{text} {words(0, 60)}") + "\n" for text in texts
+        )
+
+    receipt = f"{words('shop', 30)} {words('mine', own)}"
+    neighbours = [f"{words('shop', 30)} {words(n, own)}" for n in range(1, others + 1)]
+    edited = receipt.replace(receipt.split()[-3], "other")
+    assert found(rows(*neighbours), receipt, name=name) == []
+    assert found(rows(*neighbours, edited), receipt, name=name) == [("0", others + 1)]
+    assert found(rows(*neighbours, *(f"{n} {receipt}" for n in range(9))), receipt, name=name) == [("0", others + 1)]
+
+
+def test_a_row_that_is_a_piece_of_a_long_example_is_a_find(found):
+    assert found(json.dumps({"text": words("b")}), f"{words('a', 90)} {words('b')}", name="t.jsonl") == [("0", 1)]
+
+
 def test_a_repeated_question_is_no_template(found):
     assert len(found(" ".join(LONG.split()[:14]), *[LONG] * 12)) == 12
 
@@ -106,7 +126,7 @@ FORMS = {
     "a.jsonl.gz": (gzip.compress(CHAT_LINES.encode()), 3),
     "a.json": (json.dumps(CHAT).encode(), 1),
     "no-header.csv": (TABLE.encode(), 3),
-    "ansi.txt": (f"{FILLER}\n{LONG}\nlast".encode("cp1252"), 2),
+    "ansi.txt": (f"{FILLER} It’s “fine”.\n{LONG}\nlast".encode("cp1252"), 2),
     "wide.md": (f"{FILLER}\r\n{LONG}\r\nlast".encode("utf-16"), 2),
 }
 

@@ -17,7 +17,7 @@ from slmgate.data.hashing import content_hash
 from slmgate.data.loading import load_examples
 from slmgate.data.overlap import find_overlap
 from slmgate.data.registry import Notes, Registry
-from slmgate.data.words import Words
+from slmgate.data.training import Words
 from slmgate.errors import DataError
 from slmgate.files.text import read_text
 from slmgate.records import Dataset, Example

@@ -3,6 +3,8 @@
 import csv
 import json
 import random
+import subprocess
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -46,7 +48,7 @@ def test_add_publishes_plain_lines_and_only_new_content_is_a_new_version(cli, js
     jsonl("a.jsonl", tickets(40))
     first = cli("data", "add", "a.jsonl", "--name", "tickets", "--json").json
     assert (first["name"], first["version"], first["n"], len(first["sha256"])) == ("tickets", 1, 40, 64)
-    released = project / "datasets/tickets/v1.jsonl"
+    released = project / "slmgate-datasets/tickets/v1.jsonl"
     assert [json.loads(line)["id"] for line in released.read_text().splitlines()] == [f"t{i}" for i in range(40)]
     assert "Unchanged: tickets@1" in cli("data", "add", released, "--name", "tickets").stdout
     jsonl("a.jsonl", tickets(40, start=1))
@@ -57,7 +59,7 @@ def test_add_publishes_plain_lines_and_only_new_content_is_a_new_version(cli, js
 
 def test_a_windows_checkout_keeps_the_hash(add, project):
     published = add([{"input": "two\nlines", "expected": "é"}])
-    for path in (project / "datasets/tickets").iterdir():
+    for path in (project / "slmgate-datasets/tickets").iterdir():
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     assert load_dataset("tickets@1", project).sha256 == published.sha256
 
@@ -74,9 +76,9 @@ def test_a_windows_checkout_keeps_the_hash(add, project):
 )
 def test_an_edited_release_is_refused_by_name(add, project, edit):
     add(tickets(40))
-    path = project / "datasets/tickets/v1.jsonl"
+    path = project / "slmgate-datasets/tickets/v1.jsonl"
     path.write_text(edit(path.read_text()))
-    for reference in ("tickets", "tickets@1", "datasets/tickets/v1.jsonl"):
+    for reference in ("tickets", "tickets@1", "slmgate-datasets/tickets/v1.jsonl"):
         with pytest.raises(DataError, match="tickets@1 was edited"):
             load_dataset(reference, project)
 
@@ -84,7 +86,7 @@ def test_an_edited_release_is_refused_by_name(add, project, edit):
 def test_a_lost_version_is_not_passed_over(add, cli, project, outputs):
     add(tickets(5))
     add(tickets(6))
-    (project / "datasets/tickets/v2.jsonl").unlink()
+    (project / "slmgate-datasets/tickets/v2.jsonl").unlink()
     assert "tickets@2" in cli("run", outputs("a.jsonl", ["t0"]), "--data", "tickets", status=2).stderr
     assert [bool(d["problem"]) for d in cli("data", "verify", "--json", status=2).json["datasets"]] == [False, True]
     cli("data", "verify", "tickets@1")
@@ -96,7 +98,7 @@ def test_a_bad_file_or_name_publishes_nothing(add, project):
     for name in ("../out", "a@1", ""):
         with pytest.raises(UsageError, match="cannot name a dataset"):
             add(tickets(2), name=name)
-    assert not (project / "datasets").exists()
+    assert not (project / "slmgate-datasets").exists()
 
 
 def test_two_publishers_cannot_take_one_version(add, project, examples):
@@ -237,7 +239,7 @@ def test_a_sheet_is_labelled_and_added_with_its_inputs_intact(jsonl, cli, add, e
     add(tickets(1))
     cli("data", "add", "sheet.csv", "--name", "tickets", "--append")
     inputs = [example.input for example in examples().values()]
-    assert sorted(inputs, key=str) == sorted(["ticket 0", *texts[:3], "padded", chat], key=str)
+    assert sorted(inputs, key=str) == sorted(["ticket 0", *texts, chat], key=str)
 
 
 def parquet(path, rows):
@@ -282,3 +284,41 @@ def test_banking77_imports_with_one_command(cli, shared):
     assert (
         cli("data", "add", file, "--name", "b", "--input", "text", "--expected", "category", "--json").json["n"] == 3080
     )
+
+
+def test_a_new_project_has_no_folder_that_python_would_import_and_an_old_one_still_opens(add, project):
+    add(tickets(3))
+    assert not [path for path in project.iterdir() if path.is_dir() and path.name.isidentifier()]
+    (project / "slmgate-datasets").rename(project / "datasets")
+    add(tickets(4))
+    assert len(load_dataset("datasets/tickets/v2.jsonl", project).examples) == 4
+    assert not (project / "slmgate-datasets").exists()
+
+
+@pytest.mark.parametrize(("moves", "versions"), [(0, [1]), (1, [1, 2])])
+def test_a_kill_while_publishing_leaves_whole_versions_and_no_draft(add, jsonl, project, moves, versions):
+    add(tickets(3))
+    jsonl("more.jsonl", tickets(4))
+    script = (
+        "import os, shutil, slmgate\n"
+        f"steps = iter([shutil.move] * {moves} + [lambda *_: os._exit(9)])\n"
+        "shutil.move = lambda *paths: next(steps)(*paths)\n"
+        "slmgate.data_add('more.jsonl', name='tickets')"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+    assert [(one.version, one.problem) for one in slmgate.data_verify().datasets] == [(v, None) for v in versions]
+    assert len(list((project / "slmgate-datasets/tickets").iterdir())) == 2 * len(versions)
+    assert slmgate.data_add("more.jsonl", name="tickets").version == 2
+
+
+def test_a_labelled_sheet_is_published_as_it_was_typed(jsonl, project):
+    typed = ["+49 30 123456", '{"b": 1.0,  "a": 2}', "    return x", "\tx\n  y", "'=1", "- yes"]
+    jsonl("log.jsonl", [{"input": f"-{n}x", "output": text} for n, text in enumerate(typed)])
+    slmgate.data_sample("log.jsonl", output="sheet.csv")
+    with (project / "sheet.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    with (project / "sheet.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([rows[0], *({**row, "expected": row["logged_output"]}.values() for row in rows)])
+    slmgate.data_add("sheet.csv", name="d")
+    published = {example.input: example.expected for example in load_dataset("d", project).examples}
+    assert published == {f"-{n}x": text for n, text in enumerate(typed)}

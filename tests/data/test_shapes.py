@@ -9,7 +9,7 @@ import pytest
 import slmgate
 from slmgate.config.loading import load_config
 from slmgate.data.examples import Columns
-from slmgate.data.loading import load_dataset, load_examples
+from slmgate.data.loading import load_dataset, load_examples, load_traffic
 from slmgate.errors import DataError
 from slmgate.runs.prompts import build_prompting, build_requests
 from slmgate.runs.review import preview, review
@@ -291,8 +291,148 @@ def test_a_group_stays_on_one_side_of_the_split(jsonl, project):
         sides(["fr"], group="dco")
 
 
-@pytest.mark.parametrize(("choose", "warned"), [("options", False), ("letters", True)])
-def test_options_that_are_scored_by_likelihood_count_as_sent(task, caplog, choose, warned):
+def test_options_that_are_scored_by_likelihood_count_as_sent(task):
     rows = [{"question": "Which is wet?", "choices": ["rain", "sand"], "answer": "A"}]
-    review(task(rows, prompt="Q: {{ input }}", choose=choose), show_first=False)
-    assert ("the column `choices` is not sent" in caplog.text) == warned
+    review(task(rows, prompt="Q: {{ input }}", choose="options"), show_first=False)
+    with pytest.raises(DataError, match="the column `choices` is not sent"):
+        review(task(rows, prompt="Q: {{ input }}", choose="letters"), show_first=False)
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+ASK = [SYSTEM, user("q")]
+ITEMS = [{"type": "reasoning"}, {"type": "message", "content": [{"type": "output_text", "text": "a"}]}]
+LOGS = {
+    "JSON in texts": {"input": json.dumps(ASK), "output": json.dumps(assistant("a"))},
+    "a message": {"input": {"messages": ASK}, "output": assistant("a")},
+    "Chat Completions": {"request": {"messages": ASK}, "response": {"choices": [{"message": assistant("a")}]}},
+    "Responses": {"request": {"model": "m", "instructions": "Be brief.", "input": "q"}, "response": {"output": ITEMS}},
+    "Messages": {
+        "request": {"system": [{"type": "text", "text": "Be brief."}], "messages": [user("q")]},
+        "response": assistant([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "a"}]),
+    },
+    "Ollama's chat": {"model": "m", "messages": ASK, "options": {"seed": 1, "top_k": 2}, "response": "a"},
+    "Ollama's generate": {
+        "request": {"model": "m", "system": "Be brief.", "prompt": "q"},
+        "response": {"model": "m", "response": "a", "done": True},
+    },
+    "roles in capitals": {"input": [SYSTEM, user("q") | {"role": "User"}], "output": assistant("a", role="Assistant")},
+    "a system column": {"system": "Be brief.", "query": "q", "response": "a"},
+    "Langfuse": {
+        "observations": [{"type": "SPAN", "input": "x"}, {"type": "GENERATION", "input": ASK, "output": assistant("a")}]
+    },
+    **{
+        prompt[:12]: {"prompt": prompt, "completion": "a"}
+        for prompt in (
+            "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n<think>\n",
+            "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\nBe brief.<|eot_id|><|start_header_id|>user"
+            "<|end_header_id|>\n\nq<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+            "<s>[INST] <<SYS>>\nBe brief.\n<</SYS>>\n\nq [/INST]",
+            "system\nBe brief.\nuser\nq\nassistant\n",
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", LOGS)
+def test_a_log_is_read_alike_as_data_traffic_and_outputs(task, project, name):
+    first = preview(task([LOGS[name]]))
+    assert (first.messages, first.expected) == (ASK, "a")
+    assert [example.expected for example in load_traffic(project / "d.jsonl")] == ["a"]
+    assert slmgate.run("d.jsonl", task="t").runs[0].metrics["score"] == 1
+
+
+def annotated(*results, **data):
+    return {"data": data or {"text": "In Oslo"}, "annotations": [{"result": list(results)}]}
+
+
+OSLO = {"start": 3, "end": 7}
+PLACE = {"from_name": "places", "value": {**OSLO, "labels": ["LOC"]}}
+MOOD = {"from_name": "mood", "value": {"choices": ["calm"]}}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "In Oslo", "label": [[3, 7, "LOC"]]},
+        {"text": "In Oslo", "entities": [{"start_offset": 3, "end_offset": 7, "label": "LOC"}]},
+        {"text": "In Oslo", "_task_hash": 1, "answer": "accept", "spans": [{**OSLO, "label": "LOC"}]},
+        {"text": "I\u0301n Oslo", "label": [[4, 8, "LOC"]]},
+        ["In Oslo", {"entities": [[3, 7, "LOC"]]}],
+        annotated(PLACE),
+    ],
+)
+def test_an_annotation_tools_spans_bring_their_prompt_and_scorer(task, row):
+    asked, gold, scorer = seen(task([row, row]))
+    assert ("The types are: LOC." in asked, gold, scorer) == (True, [[3, 7, "LOC"]], "spans")
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (annotated(MOOD, review="q"), ("q", "calm", "exact")),
+        ({"text": "q", "cats": {"bug": 1.0, "idea": 0.0}}, ("q", "bug", "exact")),
+        ({"text": "q", "cats": {"bug": 1.0, "idea": 1.0}}, ("q", ["bug", "idea"], "spans")),
+        ({"text": "q", "label": ["bug", "idea"]}, ("q", ["bug", "idea"], "spans")),
+        ({"rasa_nlu_data": {"common_examples": [{"text": "q", "intent": "a", "entities": []}]}}, ("q", "a", "exact")),
+        ({"messages": [user("q"), assistant("b")], "response": "b", "labels": "a"}, ("q", "a", "exact")),
+        ({"prompt": "q", "predict": "b", "label": "a"}, ("q", "a", "exact")),
+        ({"prompt": "user\nname is wrong", "label": "a"}, ("user\nname is wrong", "a", "exact")),
+    ],
+)
+def test_a_label_is_found(task, row, expected):
+    assert seen(task([row])) == expected
+
+
+def test_rasas_examples_lose_their_markup_and_no_stays_a_word(project):
+    (project / "nlu.yml").write_text("nlu:\n- intent: no\n  examples: |\n    - not [Oslo](city)\n- regex: x\n")
+    assert [(e.input, e.expected) for e in load_examples(project / "nlu.yml")] == [("not Oslo", "no")]
+
+
+def test_characters_are_joined_without_spaces_and_a_hashtag_is_no_comment(project):
+    (project / "d.conll").write_text("# note\n去 O\n北 B-LOC\n京 I-LOC\n\n#oslo B-LOC\nnow O\n", encoding="utf-8")
+    read = [(e.input, e.expected[0]["text"]) for e in load_examples(project / "d.conll")]
+    assert read == [("去北京", "北京"), ("#oslo now", "#oslo")]
+
+
+def test_all_the_right_letters_are_needed(task, jsonl):
+    golds, said = (["A", "C"], "AB", "A, B", "B", "BC"), ("AC", "A and B", "A", "B, C", "Answer: C, B")
+    task([{"id": n, "question": f"q{n}", "choices": OPTIONS, "answer": gold} for n, gold in enumerate(golds)])
+    jsonl("o.jsonl", [{"id": n, "output": text} for n, text in enumerate(said)])
+    assert {example.id for example in slmgate.show(slmgate.run("o.jsonl").runs[0].id).examples} == {"2", "3"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "remedy", "gold"),
+    [
+        ([{"question": "q", "answer": "b", "ground_truth": "a"}], {}, {"expected": "ground_truth"}, "a"),
+        ([{"prompt": "q", "response": "b", "reference": "a"}], {}, {"expected": "reference"}, "a"),
+        ([{"messages": [user("q"), assistant("b")], "ideal": "a"}], {}, {"expected": "messages.-1"}, "b"),
+        ([{"text": f"q{n}", "answer": "ok", "topic": f"t{n}"} for n in range(5)], {}, {"expected": "topic"}, "t0"),
+        ([{"text": "q", "_task_hash": 1, "label": "a", "answer": "accept"}], {}, {"expected": "label"}, "a"),
+        ([{"text": "q", "cats": ["a"]}, {"text": "r", "entities": []}], {}, {"expected": "cats"}, "a"),
+        ([annotated(MOOD), annotated(PLACE)], {}, {"expected": "mood"}, ["calm"]),
+        ([{"train": [["x", "b"]], "test": [["q", "a"]]}], {}, {"rows": "test"}, "a"),
+        ([{"id": 1, "ask": {"words": "q"}, "gold": "a"}], {}, {"input": "ask.words"}, "a"),
+        (
+            [{"question": "q", "context": "It rains in May.", "gold": "a"}],
+            {"prompt": "{{ input }}"},
+            {"ignore": ["context"]},
+            "a",
+        ),
+        ([{"question": "q", "choices": list(range(27)), "gold": "a"}], {}, {"ignore": ["choices"]}, "a"),
+    ],
+)
+def test_what_is_unclear_stops_with_a_remedy_that_works(task, rows, keys, remedy, gold):
+    with pytest.raises(DataError) as refusal:
+        review(task(rows, **keys), show_first=False)
+    assert f"columns: {remedy}".replace("'", "") in str(refusal.value)
+    settled = task(rows, **keys, columns=remedy)
+    review(settled, show_first=False)
+    assert settled.examples[0].expected == gold
+
+
+def test_a_path_can_be_an_expression(task):
+    row = {"turns": [{"by": "bot", "text": "a"}, {"by": "me", "text": "q"}], "tags": [{"name": "x"}, {"name": "y"}]}
+    columns = {"input": "turns[?by=='me'].text | [0]", "expected": "turns[0].text", "slices": ["tags[].name"]}
+    [example] = task([row], columns=columns).examples
+    assert (example.input, example.expected, example.slices) == ("q", "a", ("name:x", "name:y"))

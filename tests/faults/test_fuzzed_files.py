@@ -8,11 +8,11 @@ import pytest
 from support.fuzzing import altered, crashes, draws, spliced
 
 import slmgate
+from slmgate.api.verdicts import Verdicts
 from slmgate.data.hashing import content_hash
 from slmgate.data.loading import load_examples
 from slmgate.errors import SlmgateError
 from slmgate.files.rows import read_rows
-from slmgate.judges.labels import Labels
 
 USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {"x": {"type": "string"}}}}
@@ -123,13 +123,14 @@ def test_promptfoo_results(project):
         return slmgate.compare("a.jsonl", written("b.jsonl", [row, PROMPTFOO | {"testIdx": 1}]))
 
     written("a.jsonl", [PROMPTFOO, PROMPTFOO | {"testIdx": 1}])
-    assert compare(PROMPTFOO)
+    assert compare(PROMPTFOO).rows[0].n == 2
     assert not crashes(compare, altered_rows([PROMPTFOO], 50), SlmgateError)
 
 
 def test_a_judges_sheet(project):
     def read(row):
-        labels = Labels(written("a.jsonl", [row]))
+        path = written("a.jsonl", [row])
+        labels = Verdicts(path, read_rows(path))
         return labels.recorded(), labels.to_judge("rubric")
 
     row = {"id": 1, "input": [USER], "output": "o", "expected": "e", "human": "pass", "judge": "fail"}
@@ -170,16 +171,17 @@ def test_a_shadows_sheet_and_labels(project, models):
     assert not crashes(with_labels, altered_rows([label], 10), SlmgateError)
 
 
-@pytest.mark.parametrize("name", ["slmgate.waivers.json", "slmgate.lock"])
+@pytest.mark.parametrize("name", ["slmgate-ledger/waivers/*", "slmgate-ledger/failures/*/*", "slmgate.lock"])
 def test_the_waivers_and_the_lock(project, models, name):
     def gate(data):
-        (project / name).write_bytes(data)
+        path.write_bytes(data)
         slmgate.gate("new")
 
     assert slmgate.gate("new").decision == "block"
     slmgate.waive("new", reason="It is accepted.", by="me", slice="overall")
     if name == "slmgate.lock":
         slmgate.promote("new")
-    whole = (project / name).read_bytes()
+    (path,) = project.glob(name)
+    whole = path.read_bytes()
     cases = [json.dumps(value).encode() for value in altered_rows([json.loads(whole)], 12)]
     assert not crashes(gate, [*cases, *(spliced(whole, draw, PATCHES) for draw in draws(4))], SlmgateError)

@@ -60,23 +60,23 @@ def spans_lost():
     return [(gold, gold, gold)] * 80 + [(gold, gold | {"room": "x"}, {"city": "Oslo", "day": "x", "time": "x"})] * 60
 
 
-@pytest.mark.parametrize(("metrics", "ruling"), [([], "warn"), (["macro_f1"], "block"), (["recall.lost"], "block")])
+@pytest.mark.parametrize(("metrics", "ruling"), [([], "block"), (["macro_f1"], "block"), (["recall.lost"], "block")])
 def test_a_lost_class_is_found_though_accuracy_rose(task, metrics, ruling):
     task(class_lost(), "label", metrics=metrics)
     decision = gate()
     macro = row_of(decision, metric="macro_f1")
     assert (row_of(decision).delta, macro.baseline, macro.candidate) == pytest.approx((0.022, 0.90, 0.83), abs=0.005)
     assert (decision.decision, macro.verdict) == (ruling, "regressed")
-    assert "recall of lost fell from 15 of 15 to 0 of 15" in told(decision, "class-collapse")
+    assert any(reason.level == "block" and reason.metric == "recall.lost" for reason in decision.reasons)
     assert "15 of 15 losses now say c0, and had the gold lost." in [one.message for one in decision.explanations]
 
 
-@pytest.mark.parametrize(("metrics", "ruling"), [([], "warn"), (["recall.spam"], "block"), (["recall.*"], "block")])
-def test_a_lost_class_is_found_under_exact(task, metrics, ruling):
-    task([("spam", "spam", "ham")] * 6 + [("ham", "ham", "ham")] * 394, "exact", metrics=metrics)
+@pytest.mark.parametrize("metrics", [[], ["recall.spam"], ["recall.*"]])
+@pytest.mark.parametrize(("lost", "ruling"), [(6, "inconclusive"), (12, "block")])
+def test_a_lost_class_is_found_under_exact(task, metrics, lost, ruling):
+    task([("spam", "spam", "ham")] * lost + [("ham", "ham", "ham")] * 1_000, "exact", metrics=metrics)
     decision = gate()
-    assert decision.decision == ruling
-    assert "from 6 of 6 to 0 of 6. The candidate gives the same answer" in told(decision, "class-collapse")
+    assert (decision.decision, decision.reasons[0].metric) == ("block" if metrics else ruling, "recall.spam")
 
 
 def test_a_misspelt_class_is_an_error(task):
@@ -105,7 +105,7 @@ def test_lost_spans_are_found_though_as_many_answers_are_perfect(task, project, 
     decision = gate()
     f1 = row_of(decision, metric="span_f1")
     assert (row_of(decision).delta, f1.baseline, f1.candidate) == pytest.approx((0, 0.914, 0.719), abs=0.001)
-    assert decision.decision == ruling
+    assert decision.decision == "block"  # Without the metric, a class of spans has collapsed.
     assert any(reason.metric == "span_f1" and reason.level == ruling for reason in decision.reasons)
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 import slmgate
-from slmgate.release import trial
+from slmgate.report.terminal import render_text
+from slmgate.runs import memory
 
 N = 300
 
@@ -40,9 +41,18 @@ def rules(decision):
 def test_a_block_costs_a_part_of_each_side_if_both_fit_in_memory(gate, monkeypatch):
     decision, old, new = gate(lambda n: n % 3 == 0, early_stop=True)
     assert (decision.decision, decision.stopped) == ("block", "early") and old == new and len(new) < N / 2
-    monkeypatch.setattr(trial, "fit_together", lambda models: False)
+    monkeypatch.setattr(memory, "fit_together", lambda models: False)
     decision, old, same = gate(lambda n: n % 3 == 0, early_stop=True)
     assert (decision.decision, len(old), same) == ("block", N, new)
+
+
+def test_a_stopped_gate_claims_only_what_the_sequential_test_proved(gate):
+    blocked, passed = gate(lambda n: n % 3 == 0, early_stop=True)[0], gate(early_pass=True)[0]
+    assert "A sequential test showed" in render_text(blocked) and "drop is between" not in render_text(blocked)
+    assert (
+        "A sequential test ruled out" in render_text(passed)
+        and "of more than" not in render_text(passed).split("\n")[0]
+    )
 
 
 def test_an_equal_model_passes_early_only_when_asked(gate):

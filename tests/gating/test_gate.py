@@ -63,9 +63,9 @@ def test_the_config_may_guard_another_task_but_a_flag_or_a_task_may_not(team, js
 
 
 def test_a_tasks_own_policy_wins(team):
-    team.write(tasks={"t": {"data": "data.jsonl", "gate": {"max_drop": 0.3}}})
+    team.write(tasks={"t": {"data": "data.jsonl", "gate": {"max_drop": 0.7}}})
     decision = slmgate.gate("bad")
-    assert (decision.decision, decision.policy["tasks"]) == ("warn", {"t": {"max_drop": 0.3}})
+    assert (decision.decision, decision.policy["tasks"]) == ("warn", {"t": {"max_drop": 0.7}})
 
 
 def test_a_smoke_failure_stops_the_suite(team, jsonl):
@@ -211,7 +211,7 @@ class TestPromotion:
         slmgate.gate("bad", "bad")
         slmgate.gate("good")
         team.record("good", [5])
-        for name, said in (("bad", "ended in 'block'"), ("good", "has not been gated")):
+        for name, said in (("bad", "failed +t: drop"), ("good", "has not been tested")):
             with pytest.raises(UsageError, match=said):
                 slmgate.promote(name)
         assert not (project / "slmgate.lock").exists()
@@ -241,6 +241,9 @@ class TestPromotion:
         assert (decision.decision, decision.baseline.weights_sha256) == ("block", promoted)
         assert "locked-baseline" in rules(decision, "note")
         shutil.rmtree(project / ".slmgate")
+        assert slmgate.gate("good").baseline.weights_sha256 == promoted
+        shutil.rmtree(project / ".slmgate")
+        (project / "slmgate.baseline.slmpack").unlink()
         with pytest.raises(ConfigError, match="has changed"):
             slmgate.gate("good")
 
@@ -254,9 +257,15 @@ class TestPromotion:
 
     def test_a_damaged_lock_is_an_error(self, project, promoted):
         lock = project / "slmgate.lock"
-        lock.write_text(json.dumps({**json.loads(lock.read_text()), "format": 3}))
-        with pytest.raises(ConfigError, match=r"slmgate\.lock cannot be read"):
-            slmgate.gate("bad")
+        whole = json.loads(lock.read_text())
+        for text, said in [
+            (json.dumps(whole | {"format": 4}), "Upgrade slmgate"),
+            (json.dumps(whole | {"runs": 1}), r"slmgate\.lock cannot be read"),
+            ("<<<<<<< HEAD\n{}\n=======\n{}\n>>>>>>> other", "git checkout --ours slmgate.lock"),
+        ]:
+            lock.write_text(text)
+            with pytest.raises(ConfigError, match=said):
+                slmgate.gate("bad")
 
 
 def test_exports_and_packs_compare_as_their_runs_do(team, cli, project):

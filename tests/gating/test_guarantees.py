@@ -5,21 +5,20 @@ import re
 import pytest
 from msgspec.structs import replace
 from support.decisions import decision_of, run_of
-from support.scores import decided, flips, row_of, rules, runs_of
+from support.scores import decide, decided, flips, row_of, rules, runs_of
 
 import slmgate
 from slmgate.config.policy import Policy
-from slmgate.gating.decide import decide
-from slmgate.gating.evidence import Evidence
-from slmgate.gating.pairs import Pair
+from slmgate.gating.comparison import Comparison
 from slmgate.records import Example, Generation, Outcome
 
 
 def suite(*tasks):
     pairs = [
-        Pair(*(replace(run, task=f"t{number}") for run in runs_of(rows)), Policy()) for number, rows in enumerate(tasks)
+        Comparison(*(replace(run, task=f"t{number}") for run in runs_of(rows)), Policy())
+        for number, rows in enumerate(tasks)
     ]
-    return decide(Evidence(pairs), Policy())
+    return decide(pairs)
 
 
 class TestPooling:
@@ -70,7 +69,7 @@ class TestCopies:
         )
 
     def test_one_lost_question_is_no_block(self):
-        assert decided(flips(300, 30), self.EXAMPLES).decision == "warn"
+        assert decided(flips(300, 30), self.EXAMPLES).decision == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -98,7 +97,7 @@ def test_the_empty_replies_of_a_verified_vllm_server_are_no_evidence():
 
 def test_a_decision_says_what_it_proved():
     thin, ample = decided(flips(100, 7, 2)), decided(flips(2000, 10, 10))
-    assert (thin.decision, thin.proven, round(thin.open_drop, 2)) == ("warn", False, 0.12)
+    assert (thin.decision, thin.proven, round(thin.open_drop, 2)) == ("inconclusive", False, 0.12)
     assert (ample.decision, ample.proven) == ("pass", True)
 
 
@@ -110,7 +109,7 @@ def test_max_unproven_drop_asks_for_enough_examples():
 @pytest.mark.parametrize(("worse", "ruling"), [(17, "block"), (8, "warn")])
 def test_block_any_slice_guards_slices_that_nobody_declared(worse, ruling):
     rows = flips(40, worse, 0, ["lang:da"]) + [row for number in range(9) for row in flips(100, 2, 5, [f"s{number}"])]
-    assert (decided(rows).decision, decided(rows, block_any_slice=0.25).decision) == ("warn", ruling)
+    assert (decided(rows, block_any_slice=None).decision, decided(rows).decision) == ("warn", ruling)
 
 
 def test_init_turns_the_guards_on(project):

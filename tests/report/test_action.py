@@ -45,7 +45,7 @@ def act(project, jsonl):
 def test_a_block_fails_the_step_and_leaves_every_report(act, project):
     done = act(model="worse", critical="lang:*\n two words\n")
     assert (done.returncode, done.outputs) == (1, {"decision": "block", "status": "1"})
-    assert "| `two words` (critical) |" in (project / "summary").read_text(encoding="utf-8")
+    assert "| `two words (critical)` |" in (project / "summary").read_text(encoding="utf-8")
     written = {path.name for path in (project / "slmgate-report").iterdir()}
     assert written == {"decision.json", "report.html", "summary.md", "junit.xml"}
     first, *_, last = done.stdout.splitlines()
@@ -99,6 +99,25 @@ def bash(script, project, **env):
 def last_step(workflow):
     jobs = yaml.safe_load((ROOT / "examples" / "workflows" / workflow).read_text(encoding="utf-8"))["jobs"]
     return [*jobs.values()][-1]["steps"][-1]["run"]
+
+
+@needs("openssl")
+def test_the_full_suites_store_is_cached_only_in_encrypted_form(project):
+    steps = yaml.safe_load((ROOT / "examples/workflows/full.yml").read_text(encoding="utf-8"))["jobs"]["gate"]["steps"]
+    (cached,) = {project / step["with"]["path"] for step in steps if "actions/cache" in step.get("uses", "")}
+    decrypt, encrypt = (step["run"] for step in steps if "run" in step)
+    stored = project / ".slmgate/store"
+    program(stored, "a held-out example")
+    bash(encrypt, project, KEY="")
+    assert not cached.exists()
+    bash(encrypt, project, KEY="secret")
+    encrypted = cached.read_bytes()
+    assert b"held-out" not in encrypted
+    stored.unlink()
+    for key in ("", "another", "secret"):
+        cached.write_bytes(encrypted)
+        bash(decrypt, project, KEY=key)
+        assert stored.exists() == (key == "secret")
 
 
 def test_slmgate_runs_where_python_needs_its_library_path(project):

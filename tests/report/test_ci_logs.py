@@ -21,7 +21,7 @@ def commands_in(log):
 @pytest.mark.parametrize("width", [40, 80, 200])
 def test_no_wrapped_line_of_a_decision_is_a_command(capsys, monkeypatch, width):
     monkeypatch.setattr(terminal.console, "width", width)
-    terminal.show_decision(saying(COMMANDS))
+    terminal.show(saying(COMMANDS))
     printed = capsys.readouterr().out
     assert commands_in(printed) == []
     assert "\\::" in printed

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from support.decisions import HOSTILE, saying, tickets
 
 from slmgate.report import wording
-from slmgate.report.differences import mark_differences
+from slmgate.report.examples import mark_differences
 from slmgate.report.html import render_html
 
 
@@ -23,7 +23,9 @@ def row(page, slice, metric="score"):
 
 def test_the_first_screen_says_whether_it_ships_and_why(open_page, html):
     page = open_page(html)
-    expect(page.locator("h1")).to_have_text("Block v7.Q4_K_M may not replace prod; it is 15.4 points worse on tickets")
+    expect(page.locator("h1")).to_have_text(
+        "Block v7.Q4_K_M may not replace prod; it is 33.3 points worse on lang:de, and 15.4 overall"
+    )
     expect(page.locator(".reason.block", has_text="lang:de fell 33.3 points")).to_be_in_viewport()
 
 

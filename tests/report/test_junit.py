@@ -1,3 +1,4 @@
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -29,7 +30,7 @@ def test_it_fails_exactly_when_the_command_does(level, fail_on_warn, failures, e
     decision = tickets(broken=False, findings=[Reason(level=level, rule="some-rule", message="Because.", **row)])
     root = parsed(decision, fail_on_warn=fail_on_warn)
     assert (int(root.get("failures")), int(root.get("errors"))) == (failures, errors)
-    assert f"{level} (some-rule): Because." in "".join(root.itertext())
+    assert re.search(rf"{level} \(some-rule\): (tickets: )?Because\.", "".join(root.itertext()))
 
 
 def test_any_text_gives_well_formed_xml():

@@ -14,10 +14,12 @@ def tokens_of(markdown):
 
 def test_it_leads_with_the_decision_and_tabulates_the_slices():
     markdown = render_markdown(tickets())
-    assert markdown.startswith("## ⛔ BLOCK: v7.Q4_K_M may not replace prod; it is 15.4 points worse on tickets\n")
-    assert "| `lang:de` (critical) | 120 | 100.0 | 66.7 | -33.3 | -42.2 to -25.5 |" in markdown
-    assert "| `model.settings.kv_cache` | `f16` | `q8_0` |" in markdown
-    assert "Examples that changed: 40 worse, 3 better" in markdown
+    assert markdown.startswith(
+        "## ⛔ BLOCK: v7.Q4_K_M may not replace prod; it is 33.3 points worse on lang:de, and 15.4 overall\n"
+    )
+    assert "| `lang:de (critical)` | 120 | 100.0 | 66.7 | -33.3 | -42.2 to -25.5 |" in markdown
+    assert "| `model.settings.kv_cache` | f16 | q8_0 |" in markdown
+    assert "### Examples that changed\n\n(40 worse, 3 better)" in markdown
 
 
 @pytest.mark.parametrize("text", [HOSTILE, "a\\|b\\", "_a_ __b__ ~~c~~ $d$ ``e``", "www.example.invalid <b>"])
@@ -40,5 +42,5 @@ def test_prose_mentions_nobody_and_links_nowhere():
 def test_it_fits_a_comment_and_says_what_it_left_out(decision):
     markdown = render_markdown(decision)
     assert len(markdown.encode()) < 65_536
-    assert "**block**" in markdown
-    assert "more examples in the HTML report" in markdown
+    assert "**worst** (`critical-regression`)" in markdown
+    assert "more examples in --html and --json" in markdown

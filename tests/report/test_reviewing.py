@@ -54,7 +54,7 @@ def test_on_a_phone_the_grid_keeps_its_row_names(open_page, html):
     expect(page.get_by_text("Scroll sideways")).to_be_visible()
     name = page.locator(".grid tbody th").first
     before = name.bounding_box()["x"]
-    assert page.locator(".scroll").evaluate("grid => (grid.scrollLeft = 999, grid.scrollLeft)") > 0
+    assert page.locator("#scores .scroll").evaluate("grid => (grid.scrollLeft = 999, grid.scrollLeft)") > 0
     assert name.bounding_box()["x"] == before
 
 

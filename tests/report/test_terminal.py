@@ -13,7 +13,7 @@ from slmgate.report import terminal, wording
 def show(capsys, monkeypatch):
     def show(decision, width=80):
         monkeypatch.setattr(terminal.console, "width", width)
-        terminal.show_decision(decision)
+        terminal.show(decision)
         return capsys.readouterr().out
 
     return show
@@ -24,11 +24,22 @@ def row_of(text, name):
 
 
 def test_it_gives_the_decision_reasons_slices_differences_and_examples_in_that_order(show):
-    text = show(tickets())
-    parts = ["BLOCK  v7.Q4_K_M may not replace prod", "[critical-regression]", "lang:de*", "kv_cache", '"USD"']
+    text = show(tickets(), 100)
+    parts = [
+        "BLOCK  v7.Q4_K_M may not replace prod",
+        "[critical-regression]",
+        "Checklist",
+        "lang:de*",
+        "kv_cache",
+        '"USD"',
+    ]
     places = [text.index(part) for part in parts]
     assert places == sorted(places)
-    assert text.splitlines()[-1] == text.splitlines()[0] == f"{parts[0]}; it is 15.4 points worse on tickets"
+    assert (
+        text.splitlines()[-1]
+        == text.splitlines()[0]
+        == f"{parts[0]}; it is 33.3 points worse on lang:de, and 15.4 overall"
+    )
 
 
 def test_a_row_is_one_line_of_80_columns_with_its_figures(show):
@@ -48,9 +59,9 @@ def test_hundreds_of_rows_do_not_flood_it_or_hide_what_blocks(show):
     decision = tickets(3000, teams=300)
     text = show(decision)
     assert len(decision.rows) > 1000
-    assert len(text.splitlines()) < 110
+    assert len(text.splitlines()) < 70
     assert row_of(text, "lang:de*").endswith("regressed")
-    assert f"{len(decision.rows) - 30:,} more rows" in text
+    assert f"{len(decision.rows) - 8:,} more rows" in text
 
 
 @pytest.mark.parametrize("width", [40, 80, 200])
@@ -61,7 +72,7 @@ def test_markup_and_escape_codes_are_shown_and_not_obeyed(show, width):
 
 
 def test_it_prints_in_ascii_where_the_locale_allows_nothing_else():
-    script = "import pickle, sys, slmgate.report.terminal as t; t.show_decision(pickle.load(sys.stdin.buffer))"
+    script = "import pickle, sys, slmgate.report.terminal as t; t.show(pickle.load(sys.stdin.buffer))"
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "COLUMNS": "80"}
     done = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(tickets()), capture_output=True, env=env)
     text = done.stdout.decode("ascii")

@@ -3,16 +3,16 @@
 import pytest
 from msgspec.structs import replace
 from support.decisions import decision_of, run_of, tickets
+from support.scores import decide
 
 import slmgate
 from slmgate.config.policy import Policy
-from slmgate.gating.decide import decide
-from slmgate.gating.evidence import Evidence
-from slmgate.gating.pairs import Pair
+from slmgate.gating.comparison import Comparison
 from slmgate.records import Example, Generation, Outcome
-from slmgate.report import advice, selection, terminal, wording
-from slmgate.report.causes import by_cause
-from slmgate.report.differences import mark_differences
+from slmgate.report import selection, terminal, wording
+from slmgate.report.decision import by_cause, decision_document
+from slmgate.report.decision import headline as headline_of
+from slmgate.report.examples import mark_differences
 from slmgate.report.html import render_html
 from slmgate.report.junit import render_junit
 from slmgate.report.markdown import render_markdown
@@ -48,14 +48,14 @@ def test_a_drop_that_is_the_same_in_every_slice_is_one_reason():
     decision = scored(lambda index: index % 5 == 0, critical=("part:*",))
     [reason] = by_cause(decision.reasons, decision.rows)
     assert len(decision.reasons) == 5
-    assert reason.message.endswith("The same drop shows in part:0, part:1, part:2, part:3.")
-    assert render_markdown(decision).count("**block**") == 1
+    assert reason.message.endswith("shows in part:0 (-20.0), part:1 (-20.0), part:2 (-20.0), part:3 (-20.0).")
+    assert render_markdown(decision).count("critical-regression") == 1
 
 
 def test_a_slice_that_fell_further_keeps_its_reason():
     decision = tickets()
     blocks = [reason.slice for reason in by_cause(decision.reasons, decision.rows) if reason.level == "block"]
-    assert blocks == ["overall", "lang:de"]
+    assert blocks == ["lang:de", "overall"]
 
 
 def test_a_slice_that_holds_all_the_losses_keeps_its_reason():
@@ -73,7 +73,7 @@ def test_a_small_slice_that_collapsed_is_not_called_noise():
 
 def test_a_block_on_held_out_data_counts_its_losses():
     decision = scored(lambda index: index < 60, split="heldout")
-    assert wording.changed_summary(decision) == "60 worse, 0 better (60 held out and not shown)"
+    assert decision_document(decision).sections[-1].aside == "60 worse, 0 better (60 held out and not shown)"
 
 
 def test_a_field_mended_and_another_broken_is_mixed():
@@ -101,10 +101,10 @@ def test_a_bound_on_a_drop_is_rounded_up():
 
 
 def test_a_warning_names_a_next_step():
-    decision = scored(lambda index: False, n=20)
+    decision = scored(lambda index: False, n=40)
     assert decision.decision == "warn"
-    assert "slmgate plan" in advice.next_step(decision)
-    assert advice.next_step(replace(decision, decision="pass")) is None
+    assert "Add labelled examples" in decision_document(decision).summary[-1].text
+    assert [one.label for one in decision_document(replace(decision, reasons=[])).summary] == ["proved"]
 
 
 def test_score_files_show_their_gold_and_go_by_short_names(project, jsonl):
@@ -113,14 +113,14 @@ def test_score_files_show_their_gold_and_go_by_short_names(project, jsonl):
         for name, score in (("old", 1), ("new", 0))
     ]
     decision = slmgate.compare(*paths)
-    assert wording.headline(decision).startswith("new/scores.jsonl may not replace old/scores.jsonl;")
+    assert headline_of(decision).startswith("new/scores.jsonl may not replace old/scores.jsonl;")
     assert wording.change_lines(decision.changed[0], 80) == {"expected": "C", "score": "1 to 0"}
 
 
 @pytest.fixture
 def every_form(capsys):
     def every_form(decision):
-        terminal.show_decision(decision)
+        terminal.show(decision)
         forms = [capsys.readouterr().out, render_markdown(decision), render_junit(decision), render_html(decision)]
         return [" ".join(text.split()) for text in forms]
 
@@ -132,7 +132,7 @@ def every_form(capsys):
     [
         (100, 0, "cand is not shown to be worse than prod; a drop of up to 3.7 points remains possible"),
         (1000, 0, "cand may replace prod; a drop of more than 0.4 points is ruled out"),
-        (1000, 15, "cand is not blocked, though it scores below prod in places; a drop of up to 2.5 points"),
+        (1000, 15, "cand is not blocked, though it scores below prod in places; it is 1.5 points worse on tickets"),
         (100, 30, "cand may not replace prod; it is 30.0 points worse on tickets"),
     ],
 )
@@ -141,10 +141,36 @@ def test_every_headline_says_what_was_proved(every_form, n, lost, headline):
         assert headline in text
 
 
-def test_a_baseline_with_the_candidates_name_is_the_promoted_one():
+def test_two_models_are_always_told_apart():
     decision = scored(lambda index: index < 100)
-    same = replace(decision, baseline=replace(decision.baseline, model="cand"))
-    assert wording.headline(same).startswith("cand may not replace the promoted cand;")
+
+    def called(old, new):
+        sides = {"baseline": replace(decision.baseline, model=old), "candidate": replace(decision.candidate, model=new)}
+        return headline_of(replace(decision, **sides)).partition(";")[0].split(" may not replace ")
+
+    hashes = [side.weights_sha256[:8] for side in (decision.candidate, decision.baseline)]
+    assert called("cand", "cand") == [f"cand (weights {digest})" for digest in hashes]
+    for old, new in (("x" * 300 + "a", "x" * 300 + "b"), ("a" + "x" * 300, "b" + "x" * 300)):
+        assert len(set(called(old, new))) == 2
+
+
+def test_the_largest_drop_leads_and_only_a_similar_one_is_folded():
+    losses = {0: 2, 1: 35, 2: 13, 3: 1}
+    languages = ["lang:de", "lang:ja", "lang:ar", "lang:en"]
+    decision = scored(lambda n: n // 4 < losses[n % 4], 640, lambda n: (languages[n % 4],), critical=("lang:*",))
+    assert headline_of(decision).endswith("it is 21.9 points worse on lang:ja, and 8.0 overall")
+    worst, overall, *_ = by_cause(decision.reasons, decision.rows)
+    assert worst.slice == "lang:ja" and overall.message.endswith("A similar drop shows in lang:ar (-8.1).")
+
+
+def test_a_headline_gives_no_bound_that_a_slice_below_it_breaks():
+    decision = scored(lambda n: n < 16, 3000, lambda n: ("rare",) if n < 150 else ())
+    assert decision.passed and headline_of(decision).endswith("it is 10.7 points worse on rare, and 0.5 overall")
+
+
+def test_a_wide_bound_names_the_small_row_that_it_comes_from():
+    decision = scored(lambda n: False, 400, lambda n: ("tiny",) if n < 8 else (), critical=("tiny",))
+    assert headline_of(decision).endswith("up to 32.5 points remains possible on tiny (8 examples)")
 
 
 def test_every_form_shows_each_waiver(every_form):
@@ -163,8 +189,8 @@ def test_every_form_shows_the_pooled_row(every_form):
         outcomes = [Outcome(Example(f"e{n}", f"{task} {n}"), scores={"score": float(n >= lost)}) for n in range(100)]
         return run_of(model, outcomes, task)
 
-    pairs = [Pair(run("prod", task, 0), run("cand", task, lost), Policy()) for task, lost in (("a", 1), ("b", 2))]
-    for text in every_form(decide(Evidence(pairs=pairs), Policy())):
+    pairs = [Comparison(run("prod", task, 0), run("cand", task, lost), Policy()) for task, lost in (("a", 1), ("b", 2))]
+    for text in every_form(decide(pairs)):
         assert "all tasks" in text and "98.5" in text
 
 

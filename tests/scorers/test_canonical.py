@@ -44,6 +44,7 @@ CASES = {
     "normalized": ({"type": "exact", "normalize": True}, {}, WORDS, WORDS),
     "f1": ("f1", {}, WORDS, WORDS),
     "label": ({"type": "label", "labels": ["yes", "no", "51"]}, {}, WORDS, WORDS),
+    "cer": ({"type": "cer"}, {}, WORDS, st.builds("{}  {}".format, WORDS, WORDS)),
     "chrf": ({"type": "chrf", "word_order": 2}, {}, WORDS, st.builds("{}  {}".format, WORDS, WORDS)),
     "spans": ("spans", {"input": "yes 1"}, objects("ntlx"), as_json(objects("ntlx")) | phrases("O|B-t|t: yes")),
     "word": ({"type": "check", "match": "word"}, {}, WORDS, WORDS),

@@ -8,9 +8,9 @@ from support.fuzzing import altered, crashes, draws, spliced
 
 from slmgate.scorers.base import Answer
 from slmgate.scorers.call_text import MalformedCallError, read_calls
-from slmgate.scorers.reasoning import without_reasoning
-from slmgate.scorers.span_forms import read_spans
-from slmgate.stats.formula import Formula
+from slmgate.scorers.spans import read_spans
+from slmgate.scorers.text import without_reasoning
+from slmgate.stats.corpus import Formula
 
 TOOLS = {"f": {"properties": {"x": {"type": "integer"}, "y": {"type": "string"}}}}
 CALL = {"name": "f", "arguments": {"x": 1, "y": "a"}}

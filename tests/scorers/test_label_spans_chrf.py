@@ -108,3 +108,22 @@ def test_fields_gives_the_share_of_items_that_are_right():
         for lines in (["A", "b", "c", "d"], ["D", "a"], list("abcdefgh"), ["a"] * 4, None)
     ]
     assert shares == [1, 0.5, 0.5, 0.25, 0]
+
+
+@pytest.mark.parametrize(
+    ("scorer", "gold", "output", "right"),
+    [
+        ("spans", ["O", "O", "O", "B", "I"], "O O O B I", 1),
+        ("spans", ["O", "O", "O", "B", "I"], '["I", "B", "O", "O", "O"]', 0),
+        ("spans", ["billing", "refund"], "refund, billing.", 1),
+        ("spans", ["billing"], "<answer>billing</answer>", 1),
+        ("spans", ["B", "E"], '["E", "B"]', 1),
+        (INTENTS, "refund", "It fits best.\n<answer>refund</answer>", 1),
+        (INTENTS, "refund", "<answer>refund</answer> <answer>card_arrival</answer>", 0),
+        (INTENTS, "refund", '{"queue": "refund", "confidence": 0.9}', 1),
+        (INTENTS, "refund", '{"label": "other", "runner_up": "refund"}', 0),
+        (INTENTS, "refund", '{"first": "refund", "second": "card_arrival"}', 0),
+    ],
+)
+def test_labels_and_tags_as_models_write_them(scorer, gold, output, right):
+    assert outcome(scorer, example(gold, TEXT), output).scores["score"] == right

@@ -178,3 +178,30 @@ def test_agrees_with_every_gsm8k_label(shared, system, right, extract):
     scores = [score(scorer, gold, row["output"]) for gold, row in zip(golds, rows, strict=True)]
     assert scores == [row["is_correct"] for row in rows]
     assert (len(scores), sum(scores)) == (1319, right)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("$1.5B", 1_500_000_000),
+        ("It costs €40k.", 40_000),
+        ("USD 2.5m", 2_500_000),
+        ("It is 5m", 5),
+        ("RM51.30", 51.3),
+        ("Rp51", 51),
+        ("Somewhere from 12 to 18", None),
+        ("It ranges from $12 to $18.", None),
+        ("Between 12 and 18", None),
+        ("The price rose from 12 to 18", 18),
+    ],
+)
+def test_sums_of_money_and_ranges(text, value):
+    assert outcome("number", 0, text).extracted == value
+
+
+@pytest.mark.parametrize(
+    ("gold", "given", "right"),
+    [(1.5, "$1.5B", 0), (1.5e9, "$1.5bn", 1), (51.3, "RM51.30", 1), (51, "Rp51", 1), (7, "INV7", 0)],
+)
+def test_a_sum_of_money_in_a_field(gold, given, right):
+    assert score({"type": "fields", "fields": {"n": "number"}}, {"n": gold}, f'{{"n": "{given}"}}') == right

@@ -27,6 +27,7 @@ CASES = {
     "label": ({"type": "label", "labels": ["yes", "A", "12"]}, example("yes")),
     "spans": ("spans", example({"n": 12, "t": "yes"}, "12 yes")),
     "chrf": ("chrf", example("the answer is yes")),
+    "cer": ("cer", example("the answer is yes")),
     "check": ("check", example(check={"type": "word", "value": ["12", "a"]})),
     "number": ("number", example(12)),
     "choice": ("choice", example("A")),
@@ -93,6 +94,12 @@ FINGERPRINTS = {
     ("label", 1): "c798dd447afb",
     ("spans", 1): "3b7a20e81941",
     ("chrf", 1): "c87c45f6fbb9",
+    ("cer", 1): "c056447f78e1",
+    ("label", 2): "1b01ff2a060b",
+    ("spans", 2): "3b7a20e81941",
+    ("number", 3): "265aae93945f",
+    ("fields", 3): "141ac171a101",
+    ("tool_calls", 3): "f044f6855a88",
 }
 
 

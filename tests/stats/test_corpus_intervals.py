@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.corpus import coverage
-from slmgate.stats.corpus import Counts, measure
-from slmgate.stats.formula import Formula
+from slmgate.stats.corpus import Counts, Formula, measure
 
 
 @pytest.mark.parametrize(

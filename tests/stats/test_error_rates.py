@@ -30,11 +30,19 @@ def test_clustered_intervals_cover_where_plain_ones_do_not():
 
 @pytest.mark.parametrize(("tasks", "slices", "size"), [(1, 20, 60), (1, 100, 40), (12, 2, 50)])
 def test_an_equal_model_is_seldom_blocked(tasks, slices, size):
-    assert gate_rates.false_block_rate(tasks, slices, size, 0.05, trials=100) <= 0.10
+    assert gate_rates.equal_model_rates(tasks, slices, size, 0.05, trials=100)[1] <= 0.10
 
 
-def test_inits_policy_seldom_lets_a_ten_point_drop_through():
-    assert all(gate_rates.exit_0_rate(n, 0.10, guarded=True, trials=500) <= 0.04 for n in (50, 100))
+def test_an_equal_model_is_seldom_blocked_among_77_classes():
+    assert gate_rates.equal_model_rates(1, 1, 1_000, 0.03, trials=60, classes=77)[1] <= 0.10
+
+
+def test_an_equal_model_with_five_critical_slices_mostly_exits_0():
+    assert gate_rates.equal_model_rates(1, 5, 100, 0.03, trials=200)[0] >= 0.85
+
+
+def test_the_defaults_seldom_let_a_ten_point_drop_through():
+    assert all(gate_rates.exit_rates(n, 0.10, trials=500)[0] <= 0.04 for n in (20, 50, 100))
 
 
 def test_a_large_drop_stops_early_and_one_within_tolerance_does_not():

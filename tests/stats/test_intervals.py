@@ -4,9 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from slmgate.stats.bootstrap import resampled_sums
 from slmgate.stats.intervals import tango, wilson
-from slmgate.stats.paired import design_effect, estimate
+from slmgate.stats.paired import design_effect, estimate, resampled_sums
 from slmgate.stats.power import examples_to_rule_out
 from slmgate.stats.significance import benjamini_hochberg, holm, log_enrichment_p, mcnemar, sign_test
 

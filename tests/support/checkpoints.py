@@ -2,7 +2,7 @@
 
 import json
 
-from slmgate.backends.hub import locate
+from slmgate.backends.checkpoint import locate
 from slmgate.settings import Place
 
 

@@ -3,10 +3,10 @@
 import json
 import random
 
+from support.scores import decide
+
 from slmgate.config.policy import Policy
-from slmgate.gating.decide import decide
-from slmgate.gating.evidence import Evidence
-from slmgate.gating.pairs import Pair
+from slmgate.gating.comparison import Comparison
 from slmgate.records import Example, Generation, Identity, Manifest, Outcome, Prompting, Run, Selection, digest
 
 LANGUAGES = {"en": "Order {} cost {} {}, and it never came.", "de": "Bestellung {} über {} {} kam beschädigt an."}
@@ -29,7 +29,7 @@ def run_of(model, outcomes, task="tickets", pinned="verified", **settings):
 
 
 def decision_of(baseline, candidate, findings=(), **policy):
-    return decide(Evidence([Pair(baseline, candidate, Policy(**policy))], [*findings]), Policy(**policy))
+    return decide([Comparison(baseline, candidate, Policy(**policy))], findings)
 
 
 def tickets(n=240, *, broken=True, teams=3, pinned="verified", findings=()):

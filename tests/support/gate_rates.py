@@ -1,42 +1,54 @@
-"""How often whole decisions are wrong, for the tests (few trials) and the benchmark (many)."""
+"""How often whole decisions are wrong under the defaults, for the tests (few trials) and the benchmark (many)."""
 
+from collections import Counter
 from functools import cache
 
 import numpy as np
 from msgspec.structs import replace
 from support.scores import decided, flips, runs_of
 
+from slmgate.checks.registry import all_checks
 from slmgate.config.policy import Policy
-from slmgate.gating.decide import case_of
-from slmgate.gating.evidence import Evidence
-from slmgate.gating.pairs import Pair
-from slmgate.gating.rules import apply_rules
+from slmgate.config.spec import Config
+from slmgate.gating.comparison import Comparison
+from slmgate.gating.decide import Checklist
+from slmgate.gating.scope import Release, scope_seen
+from slmgate.records import Example
 
-GUARDS = {"max_unproven_drop": 0.10, "block_any_slice": 0.25, "max_drift": 0.05}
 CHURN = 0.06
+EXITS = {"pass": 0, "warn": 0, "block": 1, "inconclusive": 3}
 
 
 @cache
-def _exits_0(n, worse, better, guarded):
-    return decided(flips(n, worse, better), **GUARDS if guarded else {}).decision in ("pass", "warn")
+def _exit(n, worse, better):
+    return EXITS[decided(flips(n, worse, better)).decision]
 
 
-def exit_0_rate(n, drop, guarded, trials):
-    """How often a true `drop` exits 0, on top of the examples that change either way between equal models."""
+def exit_rates(n, drop, trials):
+    """How often a true `drop` gives each exit status, on top of the examples that change between equal models."""
     counts = np.random.default_rng(n).multinomial(n, [CHURN / 2 + drop, CHURN / 2, 1 - CHURN - drop], trials)
-    return np.mean([_exits_0(n, worse, better, guarded) for worse, better, _ in counts.tolist()])
+    return _shares(_exit(n, worse, better) for worse, better, _ in counts.tolist())
 
 
-def false_block_rate(tasks, slices, size, rate, trials, critical=("*",)):
-    """How often an equal model is blocked with every guard on. It loses and gains the share `rate` of the examples."""
-    rng, policy = np.random.default_rng(0), Policy(critical=critical, **GUARDS)
+def equal_model_rates(tasks, slices, size, rate, trials, critical=("*",), classes=0):
+    """How often an equal model gets each exit status. It loses and gains the share `rate` of the examples."""
+    rng, policy = np.random.default_rng(0), Policy(critical=critical)
+    examples = [
+        Example(f"e{place}", expected=f"c{place % classes}" if classes else None, slices=(f"s{place % slices}",))
+        for place in range(slices * size)
+    ]
 
-    def pair(task):
-        draws = rng.random(slices * size).tolist()
-        rows = [(draw < 1 - rate, draw >= rate, (f"s{place % slices}",)) for place, draw in enumerate(draws)]
-        return Pair(*(replace(run, task=f"t{task}") for run in runs_of(rows)), policy)
+    def comparison(task):
+        rows = [(draw < 1 - rate, draw >= rate) for draw in rng.random(len(examples)).tolist()]
+        return Comparison(*(replace(run, task=f"t{task}") for run in runs_of(rows, examples)), policy)
 
-    def is_blocked(pairs):
-        return any(reason.level == "block" for reason in apply_rules(case_of(Evidence(pairs))))
+    def trial():
+        comparisons = [*map(comparison, range(tasks))]
+        return Checklist(all_checks(), Release(Config(), [*map(scope_seen, comparisons)])).ruling_on(comparisons)
 
-    return np.mean([is_blocked([*map(pair, range(tasks))]) for _ in range(trials)])
+    return _shares(EXITS[trial()] for _ in range(trials))
+
+
+def _shares(statuses):
+    counts = Counter(statuses)
+    return {status: counts[status] / counts.total() for status in (0, 1, 3)}

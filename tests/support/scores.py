@@ -1,9 +1,12 @@
 """Runs with chosen scores."""
 
+from slmgate.checks.registry import all_checks
 from slmgate.config.policy import Policy
-from slmgate.gating.decide import decide
+from slmgate.config.spec import Config
+from slmgate.gating.comparison import Comparison
+from slmgate.gating.decide import Checklist
 from slmgate.gating.evidence import Evidence
-from slmgate.gating.pairs import Pair
+from slmgate.gating.scope import Release, scope_seen
 from slmgate.records import Example, Outcome, Run
 
 
@@ -32,11 +35,13 @@ def runs_of(rows, examples=None):
     ]
 
 
+def decide(comparisons, facts=()):
+    release = Release(Config(gate=comparisons[0].policy), list(map(scope_seen, comparisons)))
+    return Checklist(all_checks(), release).decide(Evidence(comparisons, [*facts]))
+
+
 def decided(rows, examples=None, *, role="task", cluster=None, uncalibrated=None, findings=(), **policy):
-    policy = Policy(**policy)
-    return decide(
-        Evidence([Pair(*runs_of(rows, examples), policy, role, cluster, uncalibrated or {})], [*findings]), policy
-    )
+    return decide([Comparison(*runs_of(rows, examples), Policy(**policy), role, cluster, uncalibrated or {})], findings)
 
 
 def rules(decision, *levels):

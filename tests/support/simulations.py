@@ -8,17 +8,16 @@ import numpy as np
 from scipy.stats import binom, norm
 from support.scores import runs_of
 
+from slmgate.checks.drop import blocks
 from slmgate.config.policy import Policy
-from slmgate.gating.corrections import corrected
-from slmgate.gating.early import EARLY_SHARE, EarlyStop
+from slmgate.gating.comparison import Comparison
+from slmgate.gating.early import Sample
+from slmgate.gating.evidence import corrected
 from slmgate.gating.groups import find_group
-from slmgate.gating.pairs import Pair
 from slmgate.gating.rows import row_results, verdict
-from slmgate.gating.rules.rows import blocks
 from slmgate.records import Example
-from slmgate.stats.bootstrap import resampled_sums
 from slmgate.stats.intervals import tango
-from slmgate.stats.paired import estimate, percentiles
+from slmgate.stats.paired import estimate, percentiles, resampled_sums
 
 SIZES = (50, 100, 160, 300, 1200)
 RATES = ((0.01, 0), (0.03, 0), (0.04, 0.01), (0.05, 0.05), (0.08, 0.05), (0.12, 0.02), (0.28, 0.25))
@@ -90,11 +89,11 @@ def clustered_coverage(clusters, size, together, trials):
 def _sliced_pair(rng, slices, size, loss, gain):
     draws = rng.random(slices * size).tolist()
     rows = [(draw < 1 - gain, draw >= loss, (f"s{place % slices}",)) for place, draw in enumerate(draws)]
-    return Pair(*runs_of(rows), Policy(critical=("*",)))
+    return Comparison(*runs_of(rows), Policy(critical=("*",)))
 
 
-def _blocks(pair, spent=0.0):
-    return any(map(blocks, corrected(row_results([pair]), spent)))
+def _blocks(pair):
+    return any(map(blocks, corrected(row_results([pair]))))
 
 
 def block_rate(slices, size, loss, gain, trials):
@@ -102,15 +101,16 @@ def block_rate(slices, size, loss, gain, trials):
     return np.mean([_blocks(_sliced_pair(rng, slices, size, loss, gain)) for _ in range(trials)])
 
 
-def _first_stop(pair, decides):
-    """After how many examples `decides` is true of the test, or None."""
-    watch, seen = EarlyStop(pair), 0
-    for places in watch.rounds(32):
-        watch.observe(places, *([run.outcomes[place] for place in places] for run in (pair.baseline, pair.candidate)))
+def _first_block(pair):
+    """After how many examples the sequential test blocks, or None."""
+    sample, seen = Sample("t", [one.example for one in pair.baseline.outcomes], [], pair.policy), 0
+    while clusters := sample.wanted(32, may_pass=False):
+        places = sample.members(clusters)
+        sample.observe(
+            clusters, *([run.outcomes[place] for place in places] for run in (pair.baseline, pair.candidate))
+        )
         seen += len(places)
-        if decides(watch):
-            return seen
-    return None
+    return seen if sample.watch().blocked else None
 
 
 def early_stopping(loss, gain, trials):
@@ -122,10 +122,10 @@ def early_stopping(loss, gain, trials):
     used, early, blocked = [], 0, 0
     for _ in range(trials):
         pair = _sliced_pair(rng, 6, 200, loss, gain)
-        stop = _first_stop(pair, EarlyStop.block)
+        stop = _first_block(pair)
         used.append((stop or 1200) / 1200)
         early += bool(stop)
-        blocked += bool(stop) or _blocks(pair, EARLY_SHARE)
+        blocked += bool(stop) or _blocks(pair)
     return np.median(used), early / trials, blocked / trials
 
 

@@ -53,6 +53,7 @@ def tab_to(page, target):
 
 def press(page, key, target=None):
     """Presses a key that leads to another page, after tabbing to `target`."""
+    page.locator("body:not([aria-busy])").wait_for()
     if target:
         tab_to(page, target)
     with page.expect_navigation():

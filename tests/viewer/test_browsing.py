@@ -7,6 +7,8 @@ from support.viewing import SECRET, press, tab_to
 
 import slmgate
 from slmgate.data.registry import Registry
+from slmgate.heldout import one_call
+from slmgate.ledger.files import read_waivers
 from slmgate.report import wording
 from slmgate.viewer.runs import run_html
 
@@ -65,7 +67,7 @@ def test_corrections_gather_and_are_published_as_one_version(runs, project, serv
         if label:
             page.keyboard.press("Control+a")
         page.keyboard.type(label or " ")
-        press(page, "Enter", page.get_by_role("button", name="Save"))
+        page.get_by_role("button", name="Save").press("Enter")
         expect(page.locator(".pending")).to_be_visible()
     assert Registry(project).versions("tickets") == [1]
     page = browse(url + "corrections")
@@ -73,6 +75,49 @@ def test_corrections_gather_and_are_published_as_one_version(runs, project, serv
     expect(page.locator(".said")).to_contain_text("Published tickets@2")
     edits = {edit.id: edit.after for edit in slmgate.data_diff("tickets").changed}
     assert edits == {"e3": {"slices": ("incident", "lang:de")}, "e9": {"expected": "return", "label_version": 2}}
+
+
+@pytest.mark.parametrize("browse", [(390, "light")], indirect=True)
+def test_a_correction_is_saved_alone_and_can_be_changed_back_from_its_run(runs, project, serve, browse, fetch):
+    url = serve()
+    page = browse(f"{url}run?id={runs['bad']}")
+    for example, text in (("e1", "unsaved"), ("e0", "  return\n")):
+        page.click(f"#correct-{example} summary")
+        page.fill(f"#correct-{example} textarea", text)
+    page.click("#correct-e0 button")
+    expect(page.locator("#correct-e0 .pending")).to_be_visible()
+    expect(page.locator("#correct-e1 textarea")).to_have_value("unsaved")
+    stale = {"run": runs["bad"], "example": "e0", "expected": "refund", "back": f"?id={runs['bad']}"}
+    assert fetch(url + "correct", stale)[0] == fetch(url + "withdraw", stale | {"dataset": "tickets"})[0] == 400
+    slmgate.data_relabel("slmgate-labels/corrections/tickets.jsonl", name="tickets")
+    page.reload()
+    page.click("#correct-e0 summary")
+    expect(page.locator("#correct-e0 textarea")).to_have_value("  return\n")
+    page.fill("#correct-e0 textarea", "refund")
+    page.click("#correct-e0 button")
+    expect(page.locator("#correct-e0 .pending")).to_be_visible()
+    fetch(url + "publish", {"dataset": "tickets"})
+    examples = (Registry(project).load("tickets", version).examples for version in (2, 3))
+    assert [next(e.expected for e in own if e.id == "e0") for own in examples] == ["  return\n", "refund"]
+
+
+def test_a_waiver_is_for_the_drop_that_was_seen_and_is_marked(project, jsonl, configure, serve, fetch):
+    def gate(right):
+        jsonl("data.jsonl", [{"id": n, "input": f"q{n}", "expected": "yes"} for n in (*range(right), *range(200, 240))])
+        decision = slmgate.gate("new.jsonl")
+        blocks = [place for place, reason in enumerate(decision.reasons) if reason.level == "block"]
+        return {"id": decision.id, "finding": blocks, "reason": "Accepted.", "by": "Ada"}
+
+    jsonl("old.jsonl", [{"id": n, "output": "yes"} for n in range(240)])
+    jsonl("new.jsonl", [{"id": n, "output": "yes" if n < 200 else "no"} for n in range(240)])
+    configure(tasks={"t": {"data": "data.jsonl"}}, gate={"baseline": "old.jsonl"})
+    smaller, larger, url = gate(160), gate(27), serve()
+    status, text = fetch(url + "waive", smaller)
+    assert status == 400 and "larger than you saw" in text and not read_waivers(project)
+    assert "Waived by Ada" not in fetch(f"{url}decision?id={larger['id']}")[1]
+    assert fetch(url + "waive", larger)[0] == 200
+    assert max(waiver.drop for waiver in read_waivers(project)) == pytest.approx(40 / 67)
+    assert "Waived by Ada" in fetch(f"{url}decision?id={larger['id']}")[1]
 
 
 def test_a_label_that_is_json_is_corrected_as_json(project, jsonl, serve, fetch):
@@ -91,7 +136,8 @@ def test_a_label_that_is_json_is_corrected_as_json(project, jsonl, serve, fetch)
 def test_a_run_is_one_file_that_filters_by_itself(runs, project, cli, browse):
     cli("show", runs["bad"], "--html", "run.html")
     assert SECRET not in (project / "run.html").read_text()
-    assert SECRET in run_html(runs["bad"], show_heldout=True)
+    with one_call(show_heldout=True):
+        assert SECRET in run_html(runs["bad"])
     page = browse((project / "run.html").as_uri())
     page.get_by_label("Any failure").select_option("wrong answer")
     page.fill("#search", "ticket 15")
@@ -119,3 +165,4 @@ def test_a_waiver_is_recorded_and_the_next_gate_shows_it(runs, serve, browse):
     expect(page.locator("#waivers")).to_contain_text("by reviewer: <b>German</b> goes to another model")
     press(page, "Enter", page.get_by_role("link", name="Open").first)
     expect(page.locator(".example .id")).to_have_text("e3")
+    expect(page.locator(".example")).to_be_in_viewport()

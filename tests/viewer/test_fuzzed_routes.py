@@ -30,9 +30,9 @@ def test_odd_fields(runs, jsonl, serve, fetch):
         "correct": example | {"expected": "return", "incident": "on", "reason": "It was wrong."},
         "withdraw": example | {"dataset": "tickets"},
         "publish": {"dataset": "tickets", "reason": "They were wrong."},
-        "label": item | {"choice": "pass", "typed": "x"},
+        "label": item | {"choice": "pass", "typed": "x", "seal": "", "seen": ""},
         "undo": item,
-        "proceed": item | {"value": ""},
+        "proceed": item | {"value": "", "step": "Calibrate the judge"},
     }
     failures = {}
     for draw in draws(5):

@@ -41,7 +41,7 @@ def test_a_run_shows_its_corpus_metrics(project):
 def test_joining_the_views_takes_work_in_proportion_to_the_examples(runs, project, join):
     steps = []
     with closing(sqlite3.connect(project / ".slmgate" / "store.sqlite")) as db:
-        for name, select in _views(show_heldout=False).items():
+        for name, select in _views().items():
             db.execute(f"CREATE TEMP VIEW {name} AS {select}")
         db.set_progress_handler(lambda: steps.append(1), 1)
         [(rows,)] = db.execute(f"SELECT count(*) FROM {join}")

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from slmgate.backends.target import Remote
+
 Answers = Generator[tuple[int, Generation], None, None]
 
 
@@ -122,6 +124,12 @@ class Times(Protocol):
 
     def time(self, request: Request, *, cold: bool) -> Timing | None:
         """Times a single request. `cold` forbids a cached prefix. Returns None if that cannot be arranged."""
+
+
+@runtime_checkable
+class RunsOnTarget(Protocol):
+    def remote(self) -> Remote | None:
+        """The runtime's process, while it runs on a target."""
 
 
 @runtime_checkable

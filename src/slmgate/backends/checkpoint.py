@@ -1,17 +1,87 @@
-"""A checkpoint in the Hugging Face layout, with or without a LoRA adapter, read without loading it."""
+"""A model's files, on disk or on the Hugging Face Hub, and a checkpoint among them, read without loading it."""
 
 import json
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from slmgate.backends.hub import locate
 from slmgate.errors import ConfigError, DataError
-from slmgate.files.digests import TOKENIZER_FILES, WEIGHT_FILES, folder_sha256, matching, weights_sha256
+from slmgate.files.digests import (
+    MODEL_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    file_sha256,
+    folder_sha256,
+    gguf_parts,
+    matching,
+    remembered,
+    weights_sha256,
+)
 from slmgate.files.text import read_text
+from slmgate.progress import log
 from slmgate.settings import Place
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+\.gguf))?")
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+PROCESSOR_FILES = ("*processor_config.json",)
+# Templates, and what vLLM and converters read beside config.json.
+_CONFIGS = ("*.jinja", "chat_template.json", *PROCESSOR_FILES, "*quant*_config.json")
+
+
+def locate(source: str, place: Place, revision: str | None = None) -> Path:
+    """A checkpoint's folder or a GGUF file. On the Hub they are `OWNER/NAME` and `OWNER/NAME/FILE.gguf`."""
+    path = place.path(source)
+    if path.exists():
+        return path
+    hub_id = _HUB_ID.fullmatch(source)
+    if not hub_id or hub_id[1].endswith(".gguf") or place.path(source.partition("/")[0]).exists():
+        raise DataError(f"{path}: no such file or folder.")
+    repository, file = hub_id.groups()
+    if file:
+        return _download(repository, revision, [part.as_posix() for part in gguf_parts(Path(file))], source) / file
+    small_files = [pattern for pattern in (*MODEL_FILES, *TOKENIZER_FILES, *_CONFIGS) if pattern not in WEIGHT_FILES]
+    folder = _download(repository, revision, [*small_files, "*model*.safetensors"], source)
+    if not matching(folder, WEIGHT_FILES):
+        _download(repository, revision, ["pytorch_model*.bin", "adapter_model.bin"], source)
+    return folder
+
+
+def _download(repository: str, revision: str | None, patterns: Sequence[str], source: str) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if bundle := os.environ.get("REQUESTS_CA_BUNDLE"):  # The Hub's client reads only OpenSSL's variables.
+        os.environ.setdefault("SSL_CERT_DIR" if Path(bundle).is_dir() else "SSL_CERT_FILE", bundle)
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars  # type: ignore[attr-defined]
+
+    is_file = source != repository
+    if try_to_load_from_cache(repository, patterns[0] if is_file else "config.json", revision=revision):
+        disable_progress_bars()
+    else:
+        log.info("Fetching %s from the Hugging Face Hub.", source)
+        enable_progress_bars()
+    try:
+        # A pattern's star matches a slash too. In subfolders only `.jinja` is wanted, which ends in "ja".
+        ignored = None if is_file else ["*/*[!a]", "*/*[!j]a"]
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=[*patterns], ignore_patterns=ignored)
+        )
+    except Exception as error:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise DataError(
+                f"{source} is a gated model. Accept its licence on its page of the Hugging Face Hub. Then log in "
+                "with `hf auth login`, or set HF_TOKEN to a token of the same account."
+            ) from None
+        cause = str(error).strip().splitlines()[0]
+        raise DataError(
+            f"{source}: no such file or folder, and it cannot be downloaded from the Hub: {cause}"
+        ) from None
 
 
 class Checkpoint(Struct, frozen=True):
@@ -22,6 +92,12 @@ class Checkpoint(Struct, frozen=True):
     def tokenizer(self) -> Path:
         """Training may have added tokens or a template, so an adapter's own tokenizer takes priority."""
         return self.adapter if self.adapter and matching(self.adapter, TOKENIZER_FILES) else self.base
+
+    @property
+    def processor(self) -> Path | None:
+        """The folder that says how images are prepared, if the model has an image encoder."""
+        folders = (self.adapter, self.base) if "vision_config" in self.config else ()
+        return next((folder for folder in folders if folder and matching(folder, PROCESSOR_FILES)), None)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -40,14 +116,27 @@ class Checkpoint(Struct, frozen=True):
         )
 
     @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name, such as `default` and `tool_use`."""
+        return (_chat_templates(self.adapter) if self.adapter else {}) or _chat_templates(self.base)
+
+    @property
     def chat_template(self) -> str | None:
-        for folder in filter(None, (self.adapter, self.base)):
-            if (file := folder / "chat_template.jinja").exists():
-                return read_text(file)
-            if (file := folder / "tokenizer_config.json").exists() and (own := read_json(file).get("chat_template")):
-                return own if isinstance(own, str) else {t["name"]: t["template"] for t in own}.get("default")
-            if (file := folder / "chat_template.json").exists():  # where an image model's processor saves it
-                return read_json(file).get("chat_template")
+        return self.chat_templates.get("default")
+
+    @property
+    def repetition_penalty(self) -> float | None:
+        file = self.base / "generation_config.json"
+        return (read_json(file) if file.exists() else self.config).get("repetition_penalty")
+
+    @property
+    def added_bos(self) -> str | None:
+        """The token that the tokenizer puts before a plain text, as far as its files tell."""
+        file, rules = self.tokenizer / "tokenizer_config.json", self.tokenizer / "tokenizer.json"
+        config = read_json(file) if file.exists() else {}
+        bos = config.get("bos_token")
+        if config.get("add_bos_token") or (_starts_with_special_token(rules) if rules.exists() else bos):
+            return bos.get("content") if isinstance(bos, dict) else bos or "<s>"
         return None
 
     @property
@@ -61,6 +150,27 @@ class Checkpoint(Struct, frozen=True):
             "adapter_sha256": weights_sha256(self.adapter) if self.adapter else None,
             "tokenizer_sha256": folder_sha256(self.tokenizer, TOKENIZER_FILES),
         }
+
+
+def _chat_templates(folder: Path) -> dict[str, str]:
+    if (file := folder / "chat_template.jinja").exists():
+        return {other.stem: read_text(other) for other in matching(folder, [NAMED_TEMPLATES])} | {
+            "default": read_text(file)
+        }
+    for name in ("tokenizer_config.json", "chat_template.json"):  # An image model's processor saves the second.
+        if (folder / name).exists() and (own := read_json(folder / name).get("chat_template")):
+            return {"default": own} if isinstance(own, str) else {entry["name"]: entry["template"] for entry in own}
+    return {}
+
+
+def _starts_with_special_token(tokenizer_json: Path) -> bool:
+    def read() -> bool:
+        last_step = read_json(tokenizer_json).get("post_processor") or {}
+        return any(
+            "SpecialToken" in step["single"][0] for step in last_step.get("processors", [last_step]) if "single" in step
+        )
+
+    return remembered(["starts with a special token", file_sha256(tokenizer_json)], bool, read)
 
 
 def trained_context(config: dict[str, Any]) -> int | None:

@@ -3,11 +3,13 @@
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from slmgate.errors import BackendError
@@ -15,10 +17,24 @@ from slmgate.errors import BackendError
 # Windows has no process groups to signal, so there psutil finds a child's own children.
 HAS_PROCESS_GROUPS = hasattr(os, "killpg")
 
+HOST = "127.0.0.1"
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+
 _GRACE_SECONDS = 5
 _TAIL_BYTES = 2**16
 # `read` returns when the parent's end of the pipe closes. The kernel closes it however the parent exits.
 _WATCH_GROUP = 'read _; kill -s KILL -- "-$1"'
+_RUN_AFTERWARDS = "import subprocess, sys; sys.stdin.read(); subprocess.run(sys.argv[1:], timeout=30)"
+# Ctrl-C goes to us alone, and we then stop the children in order.
+_APART: dict[str, Any] = {
+    "start_new_session": True,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+}
+_WATCHER: dict[str, Any] = _APART | {
+    "stdin": subprocess.PIPE,
+    "stdout": subprocess.DEVNULL,
+    "stderr": subprocess.DEVNULL,
+}
 _watchers: dict[int, subprocess.Popen[bytes]] = {}
 
 
@@ -29,18 +45,24 @@ def start_child(command: Sequence[str | os.PathLike[str]], **options: Any) -> su
         command: The program and its arguments.
         options: Further arguments for `subprocess.Popen`.
     """
-    # Ctrl-C goes to us alone, and we then stop the children in order.
-    apart: dict[str, Any] = {
-        "start_new_session": True,
-        "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-    }
-    process = subprocess.Popen(command, **apart | options)
+    process = subprocess.Popen(command, **_APART | options)
     watch = (
         ["/bin/sh", "-c", _WATCH_GROUP, "slmgate-watch"] if HAS_PROCESS_GROUPS else [sys.executable, "-Pm", __name__]
     )
-    streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    _watchers[process.pid] = subprocess.Popen([*watch, str(process.pid)], **apart | streams)
+    _watchers[process.pid] = subprocess.Popen([*watch, str(process.pid)], **_WATCHER)
     return process
+
+
+@contextmanager
+def run_afterwards(command: Sequence[str]) -> Iterator[None]:
+    """Runs a command when the block ends, even if that is because this process is killed."""
+    with subprocess.Popen([sys.executable, "-ISc", _RUN_AFTERWARDS, *command], **_WATCHER):
+        yield
+
+
+def free_port() -> int:
+    with socket.create_server((HOST, 0)) as listener:
+        return int(listener.getsockname()[1])
 
 
 def stop_child(process: subprocess.Popen[Any]) -> None:
@@ -88,6 +110,11 @@ def split_command(line: str) -> list[str]:
     return shlex.split(line.replace("\\", "\\\\") if os.name == "nt" else line)
 
 
+def split_flags(flags: str | Sequence[str]) -> list[str]:
+    """Flags as words, whether they were written as one line or as a list."""
+    return split_command(flags) if isinstance(flags, str) else list(flags)
+
+
 class ChildProcess:
     """A child whose messages go to a temporary file, and are shown only if it fails."""
 
@@ -95,13 +122,16 @@ class ChildProcess:
         self.name = name
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
         streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log}
+        self.started = time.perf_counter()
         self.process = start_child(command, **streams | options)
+
+    def log_lines(self) -> list[str]:
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        return self._log.read().decode(errors="replace").strip().splitlines()
 
     def log_tail(self) -> str:
         """The last lines that the child printed, indented to follow an error message."""
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return "".join(f"\n  {line[:300]}" for line in lines[-4:])
+        return "".join(f"\n  {line[:300]}" for line in self.log_lines()[-4:])
 
     def crash_error(self) -> BackendError:
         """The error for a child that has stopped answering."""

@@ -1,7 +1,6 @@
-"""A user's program that speaks JSON Lines on stdin and stdout, locally or through ssh or adb."""
+"""A user's program that speaks JSON Lines on stdin and stdout, on this machine or on a target."""
 
 import os
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,10 +13,11 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from slmgate.backends.base import Answers, BackendSettings, RenderedPrompt, Timing
-from slmgate.backends.child import ChildProcess, end_tree, split_command
-from slmgate.backends.cut_prompts import count_words
-from slmgate.backends.messages import normalize, normalize_tools, text_messages
+from slmgate.backends.child import PIPES, ChildProcess, end_tree, split_command
+from slmgate.backends.messages import count_words, normalize, normalize_tools, text_messages
 from slmgate.backends.served.settings import Seconds, with_declared
+from slmgate.backends.target import Remote, Target
+from slmgate.backends.target_files import argument_there, program_there, with_libraries
 from slmgate.backends.templates import opens_thinking
 from slmgate.errors import BackendError, ConfigError, UsageError
 from slmgate.files.digests import file_sha256
@@ -31,6 +31,7 @@ T = TypeVar("T")
 class CommandSettings(BackendSettings, frozen=True, kw_only=True):
     weights: str | None = None
     timeout: Seconds = 300.0
+    target: str | None = None
 
 
 class _Greeting(Struct, frozen=True):
@@ -74,6 +75,7 @@ class Command:
             self._words = split_command(settings.source)
         except ValueError as error:
             raise ConfigError(f"{place / 'source'}: not a command line: {error}.") from None
+        self._target = Target(settings.target, place / "target") if settings.target else None
         self._child: ChildProcess | None = None
         self._greeting: _Greeting | None = None
         self._ids = count(1)
@@ -88,6 +90,7 @@ class Command:
 
     def identity(self) -> Identity:
         """Without the runtime's version, a change to a runner on another machine would go unnoticed."""
+        hardware = self._target.hardware if self._target else None
         greeting = self.greeting
         files = (self._place.path(word.rpartition("=")[2]) for word in self._words)
         command = [file_sha256(f) if os.path.isfile(f) else word for f, word in zip(files, self._words, strict=True)]  # noqa: PTH113
@@ -99,6 +102,7 @@ class Command:
             settings=greeting.settings | {"context": greeting.context, "command_sha256": digest(command)},
             chat_template=greeting.chat_template,
             quantization={"bits_per_weight": greeting.bits_per_weight} if greeting.bits_per_weight else None,
+            hardware=hardware,
         )
         return with_declared(identity, self._settings.weights, self._place)
 
@@ -121,12 +125,14 @@ class Command:
 
     def load(self) -> float:
         self.close()
-        started = time.perf_counter()
-        self._running()
-        return time.perf_counter() - started
+        child = self._running()
+        return time.perf_counter() - child.started
 
     def process_id(self) -> None:
         """The child may be only an ssh or adb client, so its memory use is not the model's."""
+
+    def remote(self) -> Remote | None:
+        return self._child if isinstance(self._child, Remote) else None
 
     def file_bytes(self) -> int | None:
         return self.greeting.file_bytes
@@ -144,6 +150,8 @@ class Command:
         if self._child:
             self._child.close()
             self._child = None
+        if self._target:
+            self._target.close()
 
     def _refuse_unsupported(self, request: Request) -> None:
         if "images" not in self.greeting.supports:
@@ -154,15 +162,15 @@ class Command:
             "grammar": request.grammar,
             "stop": request.decoding.stop,
             "sampling": request.decoding.temperature,
+            "repetition_penalty": request.decoding.repetition_penalty not in (None, 1),
         }
         for feature in (name for name, needed in needs.items() if needed and name not in self.greeting.supports):
             raise UsageError(f"{self._place}: {request.task} needs {feature!r}, which the runner does not support.")
 
     def _running(self) -> ChildProcess:
         if self._child is None:
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             try:
-                self._child = ChildProcess(self._words[0], self._words, cwd=self._place.folder, **pipes)
+                self._child = self._start(self._words[0], self._words[1:])
             except (OSError, IndexError) as error:
                 raise ConfigError(f"{self._place / 'source'}: the command cannot be started: {error}.") from None
             greeting = self._exchange(self._child, b"", _Greeting, lambda line: "slmgate" in line)
@@ -173,6 +181,15 @@ class Command:
                 )
             self._greeting = greeting
         return self._child
+
+    def _start(self, program: str, arguments: list[str]) -> ChildProcess:
+        target, place = self._target, self._place / "source"
+        if target is None:
+            return ChildProcess(program, [program, *arguments], cwd=place.folder, **PIPES)
+        there = program_there(target, program, place)
+        return Remote(
+            target, program, with_libraries(there, [argument_there(target, word, place) for word in arguments])
+        )
 
     def _ask(self, request: Request, cold: bool = False) -> _Reply:
         number = next(self._ids)

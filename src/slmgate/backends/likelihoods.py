@@ -1,5 +1,6 @@
 """Answers likelihood requests, also on a backend that only gives log-probabilities token by token."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Protocol
@@ -8,10 +9,13 @@ import msgspec
 
 from slmgate.backends.base import Answers, Backend, GivesLikelihoods, RenderedPrompt, ScoresText
 from slmgate.errors import UsageError
+from slmgate.files.images import images_in, with_images
 from slmgate.records import Continuation, Generation, Likelihoods, Request
 
 _ROWS_AT_ONCE = 256  # Each is as wide as the vocabulary.
-_IMPOSSIBLE = -1e30
+_IMAGES_AT_ONCE = 32
+IMPOSSIBLE = -1e30  # JSON has no infinity.
+NOT_NUMBERS = "the model's logits are not numbers. If it runs in float16, it has overflowed: use bfloat16 or float32"
 
 
 class Tokenizes(Protocol):
@@ -27,23 +31,33 @@ def gives_likelihoods(backend: object) -> bool:
 def answer_any(backend: Backend, requests: Sequence[Request]) -> Answers:
     """Like `Backend.generate`, for requests of both kinds."""
     for kind in dict.fromkeys(request.kind for request in requests):
-        places = [place for place, request in enumerate(requests) if request.kind == kind]
-        asked = [requests[place] for place in places]
-        with closing(backend.generate(asked) if kind == "generate" else _likelihoods(backend, asked)) as answers:
-            yield from ((places[index], answer) for index, answer in answers)
+        for places in _batches({place: request for place, request in enumerate(requests) if request.kind == kind}):
+            asked = [with_images(requests[place]) for place in places]
+            with closing(backend.generate(asked) if kind == "generate" else _likelihoods(backend, asked)) as answers:
+                yield from ((places[index], answer) for index, answer in answers)
+
+
+def _batches(requests: dict[int, Request]) -> list[list[int]]:
+    """Few images are in memory at a time, and requests that share one come together, so that it is encoded once."""
+    images = {place: names for place, request in requests.items() if (names := images_in(request.messages))}
+    shown, plain = sorted(images, key=images.__getitem__), [place for place in requests if place not in images]
+    batches = [shown[start : start + _IMAGES_AT_ONCE] for start in range(0, len(shown), _IMAGES_AT_ONCE)]
+    return [*batches, plain] if plain else batches
 
 
 def likelihood_answer(request: Request, sums: Sequence[float], greedy: Sequence[bool]) -> Generation:
     """The answer to a likelihood request, from each continuation's log-likelihood."""
-    finite = [total if total > _IMPOSSIBLE else _IMPOSSIBLE for total in sums]  # JSON has neither NaN nor infinity.
+    if any(map(math.isnan, sums)):
+        return Generation.failure(NOT_NUMBERS)
+    finite = [max(total, IMPOSSIBLE) for total in sums]
     asked = request.continuations
     merits = [total / len(one.text) if one.per_character else total for one, total in zip(asked, finite, strict=True)]
     likeliest = asked[merits.index(max(merits))]
     found = Likelihoods(finite, list(greedy), [one.label for one in asked if one.label is not None])
     if likeliest.label is None:
         return Generation(likeliest.text.strip()[:200], likelihoods=found)
-    # A model whose logits have overflowed must not be credited with the first label.
-    return Generation(likeliest.label if max(finite) > _IMPOSSIBLE else "", likelihoods=found)
+    # A model that rules out every choice must not be credited with the first.
+    return Generation(likeliest.label if max(finite) > IMPOSSIBLE else "", likelihoods=found)
 
 
 def overflow(request: Request, tokenized: Sequence[tuple[list[int], int]], context: int | None) -> Generation | None:
@@ -78,8 +92,9 @@ def continuation_tokens(model: Tokenizes, asked: Continuation) -> tuple[list[int
     """
     chat = model.render(Request(asked.messages)) if asked.messages else None
     context = ((chat and chat.text) or "") + asked.context
-    if start := len(model.tokenize(context.rstrip(), add_bos=True)):
-        tokens = model.tokenize(context + asked.text, add_bos=True)
+    add_bos = chat.bos_token in (None, chat.tokens[0]) if chat and chat.tokens else True
+    if start := len(model.tokenize(context.rstrip(), add_bos=add_bos)):
+        tokens = model.tokenize(context + asked.text, add_bos=add_bos)
         # A choice that merges into the prompt's last token would have no token of its own, and so a likelihood of 1.
         start = min(start, len(tokens) - 1) if asked.label is not None else start
         return [*tokens, *(_end_of_turn(chat) if chat and asked.ends_turn else ())], max(start, 1)
@@ -124,5 +139,5 @@ class _FromLogProbabilities:
                 last = min(first + _ROWS_AT_ONCE, len(tokens))
                 rows = self._backend.log_probabilities(tokens[:last], first)
                 total += float(rows[range(len(rows)), tokens[first:last]].sum())
-                greedy &= rows.argmax(axis=1).tolist() == tokens[first:last]
+                greedy = greedy and rows.argmax(axis=1).tolist() == tokens[first:last]
         return total, greedy

@@ -1,17 +1,29 @@
 """MLX models and their LoRA adapters, through mlx-lm."""
 
+from __future__ import annotations
+
+import copy
 import math
 import sys
+import time
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from slmgate.backends.base import BackendSettings, Traits
-from slmgate.backends.checkpoint import Checkpoint, find_checkpoint, read_json
-from slmgate.backends.embedded.backend import ENGINE_VERSION, Embedded, EmbeddedSettings, choose_template
-from slmgate.backends.embedded.hardware import find_gpu, versions
-from slmgate.backends.hub import locate
+from slmgate.backends.checkpoint import Checkpoint, find_checkpoint, locate, read_json
+from slmgate.backends.embedded.backend import (
+    ENGINE_VERSION,
+    Embedded,
+    EmbeddedSettings,
+    common_settings,
+    find_gpu,
+    versions,
+    with_templates,
+)
+from slmgate.backends.embedded.engine import Logits, SerialEngine
+from slmgate.backends.embedded.prompter import CheckpointVocabulary, hide_torch, load_tokenizer
 from slmgate.backends.served.settings import is_url
 from slmgate.errors import DataError
 from slmgate.files.digests import matching
@@ -21,6 +33,50 @@ BUILT_FOR_MLX = {"library_name": "mlx"}
 _ADAPTER = "adapters.safetensors"
 _GPU_PROBE = """import mlx.core as mx
 if mx.default_device() == mx.gpu: print("gpu")"""
+
+
+def _load(checkpoint: Checkpoint, identity: Identity) -> object:
+    hide_torch()
+    import mlx_lm
+
+    from slmgate.backends.embedded.decoder import Loaded
+
+    started, adapter = time.perf_counter(), checkpoint.adapter and str(checkpoint.adapter)
+    try:
+        model, _, config = mlx_lm.load(str(checkpoint.base), adapter_path=adapter, return_config=True)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:400]
+        raise DataError(f"{checkpoint.adapter or checkpoint.base}: mlx-lm cannot load it: {cause}") from None
+    engine = MlxEngine(model, load_tokenizer(checkpoint.tokenizer), config)
+    return Loaded(engine, identity, time.perf_counter() - started)
+
+
+class MlxEngine(CheckpointVocabulary, SerialEngine):
+    def __init__(self, model: Any, tokenizer: Any, config: dict[str, Any]) -> None:
+        from mlx_lm.models import cache
+
+        self._tools = cache
+        text = config.get("text_config") or config
+        super().__init__(tokenizer, config.get("eos_token_id", text.get("eos_token_id")), text.get("vocab_size", 0))
+        self._model = model
+        # A rotating or recurrent cache cannot be rewound.
+        self.reuse = "any" if all(type(layer) is cache.KVCache for layer in cache.make_prompt_cache(model)) else "none"
+
+    def forward(self, tokens: list[int], cache: Any, past: int, outputs: int) -> tuple[Logits, Any]:
+        import mlx.core as mx
+        import numpy as np
+
+        cache = cache or self._tools.make_prompt_cache(self._model)
+        logits = self._model(mx.array([tokens]), cache=cache)
+        if not outputs:
+            mx.eval([layer.state for layer in cache])  # MLX is lazy, so the output layer is never computed.
+            return np.empty((0, 0), np.float32), cache
+        return np.array(logits[0, -outputs:].astype(mx.float32)), cache
+
+    def copy(self, cache: Any, length: int) -> Any:
+        copied = copy.deepcopy(cache)
+        self._tools.trim_prompt_cache(copied, copied[0].offset - length)
+        return copied
 
 
 class MlxSettings(EmbeddedSettings, frozen=True, kw_only=True):
@@ -35,12 +91,6 @@ def _is_mlx(source: str, path: Path) -> bool:
     config = read_json(path / "config.json") if (path / "config.json").is_file() else {}
     quantized = isinstance(config.get("quantization"), dict) and "group_size" in config["quantization"]
     return quantized or BUILT_FOR_MLX.items() <= config.items() or (path / _ADAPTER).is_file()
-
-
-def _load(checkpoint: Checkpoint, identity: Identity) -> object:
-    from slmgate.backends.embedded.mlx_engine import load
-
-    return load(checkpoint, identity)
 
 
 class Mlx(Embedded):
@@ -72,19 +122,18 @@ class Mlx(Embedded):
     def pin(self) -> Identity:
         runtime = versions("mlx", "mlx", "mlx-lm", "transformers", "tokenizers", "llguidance")
         checkpoint, settings = self._checkpoint, self.settings
-        common = self.common_settings(checkpoint.trained_context)
+        common = common_settings(settings, checkpoint.trained_context)
         del common["threads"]  # MLX has no such setting.
-        return Identity(
+        identity = Identity(
             backend="mlx",
             pinned="verified",
             **checkpoint.hashes(),
             runtime=runtime | ENGINE_VERSION,
             settings=common
             | {"device": "gpu" if sys.platform == "darwin" else find_gpu(_GPU_PROBE, "mlx_lm") or "cpu"},
-            chat_template=choose_template(settings.chat_template, checkpoint.chat_template, self.place),
-            template_args=settings.template_args,
             quantization=describe_weights(checkpoint.base),
         )
+        return with_templates(identity, settings, self.place, checkpoint.chat_templates, checkpoint.added_bos)
 
 
 def describe_weights(folder: Path) -> dict[str, Any]:

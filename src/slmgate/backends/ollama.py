@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from slmgate.backends.base import BackendSettings, Traits
-from slmgate.backends.child import ChildProcess
-from slmgate.backends.served.launch import HOST, Launched, LaunchSettings
+from slmgate.backends.child import HOST, ChildProcess
+from slmgate.backends.openai import Launched, LaunchSettings
 from slmgate.files.digests import file_sha256
 from slmgate.files.text import read_text
 from slmgate.records import Request
 
 if TYPE_CHECKING:
-    from slmgate.backends.served.client import Client
-    from slmgate.backends.served.endpoint import Endpoint
+    from slmgate.backends.served.client import Client, Endpoint
     from slmgate.backends.served.server import Server
 
 

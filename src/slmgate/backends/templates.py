@@ -1,20 +1,21 @@
 """Renders a model's own chat template. Templates come with downloaded files, so they run in a sandbox."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date
 from functools import cache, lru_cache
-from itertools import product
-from typing import Any, Literal, NamedTuple, NoReturn, get_args
-
-import jinja2
-import jinja2.ext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from slmgate.backends.messages import normalize, normalize_tools, text_messages, with_json_arguments
 from slmgate.errors import ConfigError
+from slmgate.files.digests import remembered
 from slmgate.records import Message, Request, as_text
+
+if TYPE_CHECKING:
+    import jinja2
 
 # Some templates print today's date, which would change the prompts every day without changing the manifest.
 _FIXED_DAY = date(2025, 1, 1)
@@ -29,45 +30,53 @@ _PROBE_TOOL = {
 }
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys; models were trained on neither."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-class _GenerationBlocks(jinja2.ext.Extension):
-    """`{% generation %}` marks the tokens to train on, and prints its body."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
 @cache
 def _compile(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationBlocks]
+    import jinja2.ext
+    import jinja2.sandbox
+
+    class GenerationBlocks(jinja2.ext.Extension):
+        """`{% generation %}` marks the tokens to train on, and prints its body."""
+
+        tags = {"generation"}
+
+        def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationBlocks]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=_FIXED_DAY.strftime)
+    environment.globals.update(raise_exception=refuse, strftime_now=_FIXED_DAY.strftime)
     return environment.from_string(template)
 
 
 class _Form(NamedTuple):
-    """How one template wants its input. The first value of each field is what most templates read."""
+    """How one template wants its input."""
 
-    content: Literal["text", "parts"]
-    tools: Literal["variable", "system message"]
-    calls: Literal["object", "json", "text"]
-    ids: Literal["own", "nine characters"]
+    content: str
+    tools: str
+    calls: str
+    ids: str
 
 
-_FORMS = [_Form(*values) for values in product(*map(get_args, _Form.__annotations__.values()))]
+# The first value of each field is what most templates read.
+_FORMS = [
+    _Form(content, tools, calls, ids)
+    for content in ("text", "parts")
+    for tools in ("variable", "system message")
+    for calls in ("object", "json", "text")
+    for ids in ("own", "nine characters")
+]
 
 
 def render_chat(
@@ -107,6 +116,20 @@ def render_chat(
     return text
 
 
+def always_starts_with(template: str, bos_token: str) -> bool:
+    """Whether the template itself writes the BOS, with a system message and without one."""
+    user, system = ({"role": role, "content": "."} for role in ("user", "system"))
+
+    def check() -> bool:
+        prompts = []
+        for messages in ([user], [system, user]):
+            with suppress(ConfigError):  # A template may refuse system messages.
+                prompts.append(render_chat(template, Request(messages), {}, {"bos_token": bos_token, "eos_token": ""}))
+        return bool(prompts) and all(prompt.startswith(bos_token) for prompt in prompts)
+
+    return remembered(["starts with", template, bos_token], bool, check)
+
+
 def opens_thinking(prompt: str) -> bool:
     return prompt.rstrip().endswith("<think>")
 
@@ -119,9 +142,9 @@ def _render(
     if form.calls != "object":
         messages = [*map(with_json_arguments if form.calls == "json" else _with_calls_as_text, messages)]
     if tools and form.tools == "system message":
-        has_system = messages[0].get("role") == "system"
-        system = messages[0] if has_system else {"role": "system", "content": ""}
-        messages = [system | {"tools": as_text([tool.get("function", tool) for tool in tools])}, *messages[has_system:]]
+        if messages[0].get("role") != "system":
+            messages = [{"role": "system", "content": ""}, *messages]
+        messages = [messages[0] | {"tools": as_text([tool.get("function", tool) for tool in tools])}, *messages[1:]]
     if form.content == "parts":
         messages = [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
     return _compile(template).render(variables, messages=messages, tools=tools)

@@ -2,20 +2,24 @@
 
 from contextlib import suppress
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from slmgate.backends.base import BackendSettings
-from slmgate.backends.checkpoint import Checkpoint, find_checkpoint
+from slmgate.backends.checkpoint import PROCESSOR_FILES, Checkpoint, find_checkpoint
 from slmgate.backends.embedded.backend import (
     ENGINE_VERSION,
     PLAIN_TEMPLATE,
     Embedded,
     EmbeddedSettings,
-    choose_template,
+    common_settings,
+    find_gpu,
+    versions,
+    with_templates,
 )
-from slmgate.backends.embedded.hardware import find_gpu, versions
-from slmgate.errors import SlmgateError
+from slmgate.errors import ConfigError, SlmgateError
+from slmgate.files.digests import folder_sha256
 from slmgate.records import Identity
 
 TORCH_GPU_PROBE = """import torch
@@ -23,6 +27,8 @@ if torch.cuda.is_available(): print("cuda", torch.cuda.get_device_name())
 elif torch.backends.mps.is_available(): print("mps")"""
 # Outputs without this mark had their attention scores rounded to 16 bits, and must not be reused.
 _SIXTEEN_BIT_VERSION = {"slmgate-attention": "float32"}
+# Outputs without this mark had their adapter merged into a quantized base, which rounded it away.
+_UNMERGED_VERSION = {"slmgate-adapter": "unmerged"}
 
 
 class TransformersSettings(EmbeddedSettings, frozen=True, kw_only=True):
@@ -32,9 +38,14 @@ class TransformersSettings(EmbeddedSettings, frozen=True, kw_only=True):
     device: str | None = None
     trust_remote_code: bool = False
     engine: Literal["batched", "generate"] = "batched"
+    processor: dict[str, Any] = {}
 
 
 def _load(checkpoint: Checkpoint, identity: Identity, keep_base: bool = False) -> object:
+    if checkpoint.processor:
+        from slmgate.backends.embedded.seeing import TextUntilShown
+
+        return TextUntilShown(checkpoint, identity, keep_base)
     from slmgate.backends.embedded.torch_engine import load
 
     return load(checkpoint, identity, keep_base)
@@ -47,8 +58,10 @@ class Transformers(Embedded):
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
-        s = self.settings
-        return find_checkpoint(s.source, self.place, base=s.base, adapter=s.adapter, revision=s.revision)
+        settings = self.settings
+        return find_checkpoint(
+            settings.source, self.place, base=settings.base, adapter=settings.adapter, revision=settings.revision
+        )
 
     def files(self) -> Checkpoint:
         return self._checkpoint
@@ -68,31 +81,50 @@ class Transformers(Embedded):
                 return self._checkpoint
         return None
 
+    def _processor(self) -> dict[str, Any]:
+        """All that decides which pixels the model gets. torchvision resizes differently from Pillow."""
+        changes = self.settings.processor
+        if not (folder := self._checkpoint.processor):
+            if changes:
+                raise ConfigError(f"{self.place / 'processor'}: {self.settings.source} has no processor for images.")
+            return {}
+        resizer = "torchvision" if find_spec("torchvision") else "pillow"
+        files = folder_sha256(folder, PROCESSOR_FILES)
+        return {"processor": {"sha256": files, "settings": changes, **versions("transformers", resizer)}}
+
     def pin(self) -> Identity:
         runtime = versions("transformers", "transformers", "torch", "tokenizers", "llguidance")
         checkpoint, settings = self._checkpoint, self.settings
         hashes, config = checkpoint.hashes(), checkpoint.config
-        gpu, _, gpu_name = ("" if settings.device == "cpu" else find_gpu(TORCH_GPU_PROBE, "torch")).partition(" ")
+        found = "" if settings.device == "cpu" else find_gpu(TORCH_GPU_PROBE, "torch")
+        gpu, _, gpu_name = found.partition(" ")
         device = settings.device or gpu or "cpu"
         # Most CPUs only emulate 16-bit floats, slowly.
         dtype = settings.dtype or ("float32" if device == "cpu" else checkpoint.saved_dtype)
         runtime |= ENGINE_VERSION if dtype == "float32" else ENGINE_VERSION | _SIXTEEN_BIT_VERSION
-        # Models with an encoder are not trained on chats.
-        own_template = checkpoint.chat_template or (PLAIN_TEMPLATE if config.get("is_encoder_decoder") else None)
-        return Identity(
+        if checkpoint.adapter:
+            runtime |= versions("transformers", "peft")
+        if checkpoint.adapter and config.get("quantization_config"):
+            runtime |= _UNMERGED_VERSION
+        templates = checkpoint.chat_templates
+        if not templates and config.get("is_encoder_decoder"):  # Models with an encoder are not trained on chats.
+            templates = {"default": PLAIN_TEMPLATE}
+        # `generate` reads the checkpoint's penalty itself.
+        penalty = None if settings.engine == "generate" else checkpoint.repetition_penalty
+        identity = Identity(
             backend="transformers",
             pinned="verified",
             **hashes,
-            runtime=runtime | (versions("transformers", "peft") if checkpoint.adapter else {}),
+            runtime=runtime,
             settings={
-                **self.common_settings(checkpoint.trained_context),
+                **common_settings(settings, checkpoint.trained_context, penalty),
                 "device": device,
                 "gpu": gpu_name or None,
                 "dtype": dtype,
                 "trust_remote_code": settings.trust_remote_code,
                 **({"engine": "generate"} if settings.engine == "generate" else {}),
+                **self._processor(),
             },
-            chat_template=choose_template(settings.chat_template, own_template, self.place),
-            template_args=settings.template_args,
             quantization=config.get("quantization_config"),
         )
+        return with_templates(identity, settings, self.place, templates, checkpoint.added_bos)

@@ -15,7 +15,9 @@ commands = typer.Typer()
 data = typer.Typer(help="Publish and inspect evaluation datasets.", no_args_is_help=True)
 commands.add_typer(data, name="data")
 
-File = Annotated[Path, Argument(metavar="FILE", help="JSON Lines, JSON, CSV, TSV, Excel, Parquet, Arrow or CoNLL.")]
+File = Annotated[
+    Path, Argument(metavar="FILE", help="JSON Lines, JSON, YAML, CSV, TSV, Excel, Parquet, Arrow or CoNLL.")
+]
 Name = Annotated[str, Option("--name", metavar="NAME", help="The dataset's name.")]
 Seed = Annotated[int, Option(help="The same seed draws the same examples.")]
 
@@ -24,7 +26,7 @@ Seed = Annotated[int, Option(help="The same seed draws the same examples.")]
 class Source:
     """Options for reading a file whose layout cannot be detected."""
 
-    input: Annotated[str | None, Option("--input", metavar="COL", help="The column of inputs. A dot descends.")] = None
+    input: Annotated[str | None, Option("--input", metavar="COL", help="The column or path of inputs.")] = None
     expected: Annotated[str | None, Option("--expected", metavar="COL", help="The column of labels.")] = None
     slice: Annotated[
         list[str] | None, Option(metavar="COL", help="A column to slice by, as COL:VALUE. Can be repeated.")
@@ -35,6 +37,7 @@ class Source:
     separator: Annotated[str | None, Option(metavar="CHAR", help="The separator of a CSV file, or 'tab'.")] = None
     encoding: Annotated[str | None, Option(metavar="NAME", help="The text's encoding, such as cp1250.")] = None
     config: ConfigFile = None
+    rows: Annotated[str | None, Option(metavar="PATH", help="Where a JSON or YAML document keeps its rows.")] = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -45,7 +48,9 @@ class Source:
         names = tuple(self.header.split(",")) if self.header and self.header.strip(", ") else ()
         return {
             "columns": Columns(id=self.id, input=self.input, expected=self.expected, slices=tuple(self.slice or ())),
-            "reading": Reading(encoding=self.encoding, separator=separator, sheet=self.sheet, columns=names),
+            "reading": Reading(
+                encoding=self.encoding, separator=separator, sheet=self.sheet, columns=names, rows=self.rows
+            ),
             "config": self.config,
         }
 
@@ -70,7 +75,7 @@ def add(
     json: Json = False,
 ) -> None:
     """Publish a file as the next version of a dataset."""
-    from slmgate.report.datasets import show_published
+    from slmgate.report.listings import show_published
 
     try:
         edges = None if length_buckets is None else [int(edge) for edge in length_buckets.split(",") if edge]
@@ -85,7 +90,7 @@ def add(
 @data.command("list")
 def list_datasets(config: ConfigFile = None, json: Json = False) -> None:
     """List every released version."""
-    from slmgate.report.datasets import show_catalog
+    from slmgate.report.listings import show_catalog
 
     emit(slmgate.data_list(config=config), json, show_catalog)
 
@@ -97,7 +102,7 @@ def show(
     json: Json = False,
 ) -> None:
     """Show the size of each slice, and mark the slices that are too small for a verdict."""
-    from slmgate.report.datasets import show_summary
+    from slmgate.report.listings import show_summary
 
     emit(slmgate.data_show(dataset, config=config), json, show_summary)
 
@@ -114,7 +119,7 @@ def diff(
     json: Json = False,
 ) -> None:
     """Show the examples that were added, removed or changed."""
-    from slmgate.report.datasets import show_diff
+    from slmgate.report.listings import show_diff
 
     emit(
         slmgate.data_diff(before, after, show_heldout=show_heldout, config=config),
@@ -130,7 +135,7 @@ def verify(
     json: Json = False,
 ) -> None:
     """Check released files against their hashes. Exits 2 if one was edited."""
-    from slmgate.report.datasets import show_verification
+    from slmgate.report.listings import show_verification
 
     verification = slmgate.data_verify(*datasets or (), config=config)
     emit(verification, json, show_verification)
@@ -141,7 +146,7 @@ def verify(
 @grouped
 def relabel(file: File, name: Name, source: Source, json: Json = False) -> None:
     """Publish corrected labels, from rows of id and expected. The next run rescores its stored outputs."""
-    from slmgate.report.datasets import show_published
+    from slmgate.report.listings import show_published
 
     emit(slmgate.data_relabel(file, name=name, **source.options), json, show_published)
 
@@ -156,7 +161,7 @@ def incident(
     json: Json = False,
 ) -> None:
     """Add examples to the permanent incident slice, which every gate checks."""
-    from slmgate.report.datasets import show_published
+    from slmgate.report.listings import show_published
 
     emit(slmgate.data_incident(file, name=name, task=task, **source.options), json, show_published)
 
@@ -177,7 +182,7 @@ def sample(
     json: Json = False,
 ) -> None:
     """Sample distinct inputs from a traffic log, and write a sheet to label."""
-    from slmgate.report.datasets import show_sheet
+    from slmgate.report.listings import show_sheet
 
     sheet = slmgate.data_sample(
         log, output=output, per_slice=per_slice, seed=seed, exclude=exclude or (), **source.options
@@ -197,7 +202,7 @@ def fetch(
     json: Json = False,
 ) -> None:
     """Publish a seeded sample of a public test set, with a task that is ready to run."""
-    from slmgate.report.datasets import show_published
+    from slmgate.report.listings import show_published
 
     published = slmgate.data_fetch(public_set, n=n, seed=seed, copy=copy, name=name, revision=revision, config=config)
     emit(published, json, show_published)
@@ -221,7 +226,7 @@ def overlap(
     json: Json = False,
 ) -> None:
     """Look for evaluation examples in training data. Exits 1 if any is found."""
-    from slmgate.report.overlap import show_overlap
+    from slmgate.report.listings import show_overlap
 
     report = slmgate.overlap(
         *training,

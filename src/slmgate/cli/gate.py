@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from slmgate.cli.options import ConfigFile, Critical, Json, Reports, ShowHeldout, Work, grouped
+from slmgate.cli.options import ConfigFile, Critical, Json, Reports, ShowHeldout, WorkOptions, grouped
 
 commands = typer.Typer()
 
@@ -30,6 +30,10 @@ class Bounds:
     max_false_block: Annotated[
         float | None, Option(min=0, max=1, help="The accepted chance of blocking an equally good model. [default: 0.1]")
     ] = None
+    max_unproven_drop: Annotated[
+        float | None,
+        Option(min=0, max=1, help="The drop that must be ruled out overall. 1 turns that off. [default: 0.1]"),
+    ] = None
     strict: Annotated[
         bool, Option("--strict", help="Pass only if every critical row rules out a drop above --max-drop.")
     ] = False
@@ -50,6 +54,7 @@ class Bounds:
             "max_drop": self.max_drop,
             "min_slice": self.min_slice,
             "max_false_block": self.max_false_block,
+            "max_unproven_drop": self.max_unproven_drop,
             "strict": self.strict or None,
             "method": self.method and self.method.value,
             "metrics": self.metric or None,
@@ -83,7 +88,7 @@ class FileKeys:
 @grouped
 def gate(
     model: Annotated[str, Argument(metavar="MODEL", help="The candidate: a name from the config, or a source.")],
-    work: Work,
+    work: WorkOptions,
     reports: Reports,
     baseline: Annotated[
         str | None,
@@ -103,11 +108,10 @@ def gate(
     decision = slmgate.gate(
         model,
         baseline,
-        critical=critical or (),
         early_stop=early_stop,
         early_pass=early_pass,
         show_heldout=show_heldout,
-        **work.options,
+        **work.with_critical(critical),
     )
     deliver(decision, reports)
 
@@ -124,6 +128,7 @@ def compare(
         str | None, Option(metavar="NAME", help="Compare only this task, or name the task of a file.")
     ] = None,
     critical: Critical = None,
+    swapped: Annotated[bool, Option("--swapped", help="Let the project's baseline stand as the candidate.")] = False,
     show_heldout: ShowHeldout = False,
     config: ConfigFile = None,
 ) -> None:
@@ -137,6 +142,7 @@ def compare(
         critical=critical or (),
         task=task,
         policy=bounds.policy,
+        swapped=swapped,
         show_heldout=show_heldout,
         config=config,
         **keys.arguments,
@@ -170,7 +176,7 @@ def plan(
     """Show which drops the suite can detect, and how many more labels it needs."""
     import slmgate
     from slmgate.cli.output import emit
-    from slmgate.report.plan import show_plan
+    from slmgate.report.listings import show_plan
 
     planned = slmgate.plan(
         baseline,

@@ -7,18 +7,16 @@ from typing import Annotated
 
 import typer
 
-from slmgate.canaries import commands as canaries
-from slmgate.cli import data, gate, run, schema
+from slmgate.cli import canary as canaries
+from slmgate.cli import data, gate, ledger, run, schema, starter
+from slmgate.cli import device as devices
+from slmgate.cli import history as lookback
+from slmgate.cli import judge as judges
+from slmgate.cli import shadow as shadowing
+from slmgate.cli import trace as tracing
+from slmgate.cli import view as viewer
 from slmgate.cli.help import Sections
-from slmgate.devices import commands as devices
 from slmgate.errors import SlmgateError
-from slmgate.judges import commands as judges
-from slmgate.ledger import commands as ledger
-from slmgate.lookback import commands as lookback
-from slmgate.shadowing import commands as shadowing
-from slmgate.starter import commands as starter
-from slmgate.tracing import commands as tracing
-from slmgate.viewer import commands as viewer
 
 _INTERRUPTED = 130
 
@@ -66,10 +64,21 @@ def _start(
     show_messages()
 
 
+def _run() -> None:
+    """Only a command may choose the status 1. Typer also gives it for an EOFError, and a library may call `exit`."""
+    try:
+        app(prog_name="slmgate")
+    except SystemExit as stop:
+        if stop.code in (None, 0, 2, _INTERRUPTED) or isinstance(stop.__context__, typer.Exit):
+            raise
+        cause = getattr(stop.__context__, "__cause__", None) or stop.__context__
+        raise cause or RuntimeError(f"Some code called exit({stop.code!r}).") from None
+
+
 def main() -> None:
     gc.set_threshold(200_000)  # Records have no reference cycles, and looking for cycles took a third of a large run.
     try:
-        app(prog_name="slmgate")
+        _run()
     except SystemExit as stop:
         if stop.code == _INTERRUPTED:
             from slmgate.cli.messages import say

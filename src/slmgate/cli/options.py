@@ -21,6 +21,10 @@ ConfigFile = Annotated[
 Critical = Annotated[
     list[str] | None, Option(metavar="SLICE", help="A slice that can block the release. Can be repeated.")
 ]
+Target = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="The device to run on: ssh://USER@HOST, adb://SERIAL or a name from the config."),
+]
 ShowHeldout = Annotated[bool, Option("--show-heldout", help="Show held-out examples too.")]
 
 
@@ -36,7 +40,7 @@ class FailOn(StrEnum):
 
 
 @dataclass
-class Work:
+class WorkOptions:
     """What to run, and how."""
 
     suite: Annotated[str | None, Option(metavar="NAME", help="A suite from the config.")] = None
@@ -54,11 +58,16 @@ class Work:
         False
     )
     cluster: Annotated[str | None, Option(metavar="ADDRESS", help="Generate on this Dask scheduler's workers.")] = None
+    target: Target = None
     config: ConfigFile = None
 
     @property
     def options(self) -> "RunOptions":
         return cast("RunOptions", {**vars(self), "split": self.split and self.split.value})
+
+    def with_critical(self, critical: list[str] | None) -> "RunOptions":
+        """The options of a command that also has --critical."""
+        return self.options | {"critical": critical}
 
 
 @dataclass

@@ -52,7 +52,7 @@ def deliver(decision: "Decision", reports: Reports, status: int | None = None) -
     """
     from slmgate.cli.messages import say
 
-    emit(decision, reports.json, _show_decision)
+    emit(decision, reports.json, _show)
     status = exit_status(decision, reports.fail_on) if status is None else status
     for write in _report_writers(decision, reports):
         try:
@@ -63,14 +63,14 @@ def deliver(decision: "Decision", reports: Reports, status: int | None = None) -
     raise typer.Exit(status)
 
 
-def _show_decision(decision: "Decision") -> None:
-    from slmgate.report.terminal import show_decision
+def _show(decision: "Decision") -> None:
+    from slmgate.report.terminal import show
 
-    show_decision(decision)
+    show(decision)
 
 
 def _report_writers(decision: "Decision", reports: Reports) -> Iterator[Callable[[], object]]:
-    from slmgate.report.saving import write_report
+    from slmgate.results.base import write_report
 
     if reports.html:
         from slmgate.report.html import render_html
@@ -85,6 +85,6 @@ def _report_writers(decision: "Decision", reports: Reports) -> Iterator[Callable
 
         yield partial(write_report, reports.junit, render_junit(decision, reports.fail_on is FailOn.warn))
     if reports.mlflow:
-        from slmgate.training.tracking import log_to_mlflow
+        from slmgate.api.tracking import log_to_mlflow
 
         yield partial(log_to_mlflow, decision)

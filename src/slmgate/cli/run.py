@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from slmgate.cli.options import ConfigFile, Json, Reports, ShowHeldout, Work, grouped
+from slmgate.cli.options import ConfigFile, Json, Reports, ShowHeldout, WorkOptions, grouped
 from slmgate.cli.output import deliver, emit
 from slmgate.errors import UsageError
 
@@ -17,12 +17,12 @@ commands = typer.Typer()
 @grouped
 def run(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from the config, or sources.")],
-    work: Work,
+    work: WorkOptions,
     json: Json = False,
 ) -> None:
     """Run models on a suite, a task or a file, and rank them."""
-    from slmgate.release.run import run
-    from slmgate.report.runs import show_runs
+    from slmgate.api.run import run
+    from slmgate.report.listings import show_runs
 
     report = run(*models, **work.options)
     emit(report, json, show_runs)
@@ -44,8 +44,8 @@ def show(
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write a decision as JUnit XML.")] = None,
 ) -> None:
     """Show a stored run with its failed examples, or a stored decision in any report format."""
-    from slmgate.release.run import show
-    from slmgate.report.runs import show_run
+    from slmgate.api.run import show
+    from slmgate.report.listings import show_run
     from slmgate.results.decision import Decision
 
     found = show(run, examples=example or (), show_heldout=show_heldout, config=config)
@@ -54,8 +54,10 @@ def show(
     if markdown or junit:
         raise UsageError(f"--markdown and --junit are for a decision, and {run} is a run. Use --html or --json.")
     if html:
-        from slmgate.report.saving import write_report
+        from slmgate.heldout import one_call
+        from slmgate.results.base import write_report
         from slmgate.viewer.runs import run_html
 
-        write_report(html, run_html(found.run.id, show_heldout=show_heldout, config=config))
+        with one_call(show_heldout):
+            write_report(html, run_html(found.run.id, config=config))
     emit(found, json, lambda shown: show_run(shown, bool(example)))

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar, Union, get_args, get_origin
 
 from slmgate.config.spec import Config
 from slmgate.errors import UsageError
+from slmgate.heldout import one_call
 from slmgate.settings import suggest
 
 P = ParamSpec("P")
@@ -27,6 +29,7 @@ _KINDS: dict[Any, tuple[Any, str]] = {
     NoneType: (NoneType, ""),
 }
 _COUNTS = {"limit", "last", "n", "per_slice", "concurrency"}
+_keywords: ContextVar[frozenset[str]] = ContextVar("keywords", default=frozenset())
 
 
 class _CallError(UsageError, TypeError):
@@ -34,7 +37,10 @@ class _CallError(UsageError, TypeError):
 
 
 def verb(function: Callable[P, R]) -> Callable[P, R]:
-    """Makes a wrong argument a `UsageError`, and accepts a single value where a list is expected."""
+    """Makes a wrong argument a `UsageError`, and accepts a single value where a list is expected.
+
+    The `function` need not pass its `show_heldout` on, because `heldout` knows it for the span of the call.
+    """
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -47,9 +53,19 @@ def verb(function: Callable[P, R]) -> Callable[P, R]:
             raise _CallError(f"{function.__name__}(): {error}.{hint}") from None
         for name, value in bound.arguments.items():
             bound.arguments[name] = _argument(signature.parameters[name], value)
-        return function(*bound.args, **bound.kwargs)
+        token = _keywords.set(frozenset(keywords))
+        try:
+            with one_call(bool(bound.arguments.get("show_heldout"))):
+                return function(*bound.args, **bound.kwargs)
+        finally:
+            _keywords.reset(token)
 
     return checked
+
+
+def by_keyword(name: str) -> bool:
+    """Whether the caller of the running verb gave the argument with this `name` by keyword."""
+    return name in _keywords.get()
 
 
 def _argument(parameter: inspect.Parameter, value: Any) -> Any:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from slmgate.config.device import DeviceSpec
-from slmgate.config.policy import Policy
+from slmgate.config.policy import LIST_KEYS, Policy
 from slmgate.config.spec import Config, ModelSpec, PromptSpec, SuiteSpec, TaskSpec
 from slmgate.config.values import split_values
 from slmgate.errors import ConfigError
@@ -69,6 +69,26 @@ def _checked(document: object, place: Place) -> Config:
     return config
 
 
+def policy_for(config: Config, name: str = "", task: TaskSpec | None = None) -> Policy:
+    """The policy in force: the config's `gate`, then the task's own, then the call's overrides.
+
+    A task's list replaces the config's. A call's list adds to both, so that a flag never removes a guard.
+
+    Args:
+        config: The config.
+        name: The task's name.
+        task: The task, or None for the policy that holds outside any task.
+    """
+    policy, overrides = config.gate, dict(config.overrides)
+    if task and task.smoke:  # The direction of the other tasks' metrics is not that of a smoke task's.
+        policy = replace(policy, lower_is_better=())
+        overrides.pop("lower_is_better", None)
+    if task:
+        policy = overridden(policy, task.gate, config.place / "tasks" / name / "gate")
+    lists = {key: overrides.pop(key) for key in LIST_KEYS if key in overrides}
+    return overridden(policy, overrides, Place(keys=("policy",))).adding(**lists)
+
+
 def overridden(base: T, changes: dict[str, Any], place: Place) -> T:
     """A copy of a section with some keys changed. Mappings merge; anything else is replaced."""
     return convert(_merged(base, changes), type(base), place)
@@ -102,7 +122,7 @@ def _check_names(config: Config) -> None:
             hint = suggest(backend, plugin_names("backend"))
             raise ConfigError(f"{config.place / 'defaults' / backend}: unknown backend. {hint}")
     for name, task in config.tasks.items():
-        overridden(config.gate, task.gate, config.place / "tasks" / name / "gate")
+        policy_for(config, name, task)
     for name, model in config.models.items():
         for task_name, changes in model.tasks.items():
             convert(changes, PromptSpec, config.place / "models" / name / "tasks" / task_name)

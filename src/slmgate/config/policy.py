@@ -1,14 +1,18 @@
 """The `gate` section: what blocks a release."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from slmgate.records import GOLD_PROBABILITY, OVERALL, RECALL, SCORE
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=1)]
+SAFETY_METRICS = ("unsafe_answer", "needless_refusal")
+LIST_KEYS = ("critical", "metrics", "lower_is_better")
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -35,9 +39,9 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     slices: dict[str, Tolerance] = {}
     max_false_block: Annotated[float, Meta(gt=0, le=1)] = 0.10
     max_overlap: Fraction = 0.01
-    max_unproven_drop: Fraction | None = None
-    block_any_slice: Fraction | None = None
-    max_drift: Fraction | None = None
+    max_unproven_drop: Fraction | None = 0.10
+    block_any_slice: Fraction | None = 0.25
+    max_drift: Fraction | None = 0.05
     incident_pass: Fraction = 1.0
     method: Literal["auto", "bootstrap"] = "auto"
     strict: bool = False
@@ -50,9 +54,23 @@ class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if GOLD_PROBABILITY in (*self.metrics, *self.floors):
             raise ValueError(f"{GOLD_PROBABILITY} is only an early warning, so it cannot be gated or have a floor")
 
+    def adding(self, **names: Iterable[str]) -> "Policy":
+        """This policy with more `names` in its lists, such as `critical`."""
+        return replace(self, **{key: tuple(dict.fromkeys([*getattr(self, key), *more])) for key, more in names.items()})
+
     def gates(self, metric: str) -> bool:
         named = any(matches(metric, pattern) for pattern in self.metrics)
-        return metric == SCORE or (named and metric != GOLD_PROBABILITY)
+        is_safety = metric.rpartition(".")[2] in SAFETY_METRICS
+        return metric == SCORE or is_safety or (named and metric != GOLD_PROBABILITY)
+
+    def sets_floor(self, metric: str) -> bool:
+        """Whether the team chose this `metric`'s floor. Valid JSON has one even if nobody did."""
+        return any(matches(metric, pattern) for pattern in self.floors)
+
+    def unproven_limit(self, slice: str) -> float:
+        """The drop that a critical row of this `slice` must rule out, at the least."""
+        limit = self.max_unproven_drop if slice == OVERALL else self.block_any_slice
+        return 1.0 if limit is None else max(limit, self.bounds(slice)[0])
 
     @property
     def uses_recall(self) -> bool:

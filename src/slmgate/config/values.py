@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 from slmgate.errors import ConfigError
 from slmgate.files.fingerprint import name_of
@@ -16,7 +16,7 @@ def is_written(value: object) -> bool:
     return isinstance(value, str | PathLike)
 
 
-def reference_to(name: str) -> str:
+def locator_of(name: str) -> str:
     return f"<{name}>"
 
 
@@ -45,9 +45,9 @@ def _model_keys(name: str, given: Any, values: dict[str, Any]) -> dict[str, Any]
     keys = dict(given) if has_keys else {"source": given}
     if is_written(keys.get("source", "")):
         return keys
-    reference = reference_to(f"models.{name}")
-    values[reference] = keys["source"]
-    return keys | {"source": reference, "backend": PYTHON}
+    locator = locator_of(f"models.{name}")
+    values[locator] = keys["source"]
+    return keys | {"source": locator, "backend": PYTHON}
 
 
 def task_keys(name: str, given: Any, values: dict[str, Any]) -> Any:
@@ -62,12 +62,17 @@ def task_keys(name: str, given: Any, values: dict[str, Any]) -> Any:
     return plain(keys)
 
 
-def keep_rows(name: str, data: Any, values: dict[str, Any]) -> str:
-    """Copies rows into `values`, and returns the reference to them."""
-    from slmgate.data.values import plain_rows
+class GivenRows(NamedTuple):
+    """Rows as they were passed from Python, in any form. A call copies them when it starts."""
 
-    values[reference_to(name)] = plain_rows(data, name)
-    return reference_to(name)
+    name: str
+    data: Any
+
+
+def keep_rows(name: str, data: Any, values: dict[str, Any]) -> str:
+    """Puts the rows in `data` into `values` under a `name`, and returns the reference to them."""
+    values[locator_of(name)] = GivenRows(name, data)
+    return locator_of(name)
 
 
 def scorer_specs(given: Any, place: Place) -> tuple[str | dict[str, Any], ...]:

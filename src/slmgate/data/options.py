@@ -1,4 +1,4 @@
-"""The options of a multiple-choice example, and which of them its gold names."""
+"""The passage and the options of an example, and which option its gold names."""
 
 import random
 import re
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from slmgate.data.chat import as_list
 from slmgate.data.columns import from_cell, keys_by_name
 from slmgate.errors import DataError
 from slmgate.progress import log
@@ -17,7 +18,9 @@ from slmgate.records import Example
 _LIST_KEYS = ("choices", "options", "endings", "answer_choices")
 _LETTERED_PREFIXES = ("", "answer", "answer_")  # `answer1` and `answer2` may both be right
 _PREFIXES = ("option", "option_", "choice", "choice_", "op", "sol", "ending", "mc_answer")
-_NUMBERINGS = (LETTERS.lower(), "0123456789", "123456789")
+_NUMBERS = [str(number) for number in range(len(LETTERS) + 2)]
+_NUMBERINGS = (list(LETTERS.lower()), _NUMBERS, _NUMBERS[1:])
+_SEVERAL_LETTERS = re.compile(r"[A-Z](?:(?:, ?|; ?| )?[A-Z])+")
 _NAMES_OTHERS = re.compile(r"(?i:\b(?:above|below|these|both|neither)\b)|\b[A-J]\)?(?:,| and| or| &) \(?[A-J]\b|以上")
 _OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[).:]\s*(.+)", re.DOTALL)
 
@@ -48,7 +51,22 @@ def options_of(example: Example) -> list[str]:
     return _options(example).texts
 
 
+def has_too_many_options(example: Example) -> bool:
+    """Whether there are more options than letters, so that a prompt cannot list them."""
+    return len(_listed(example).texts) > len(LETTERS)
+
+
 def _options(example: Example) -> Options:
+    texts, labels = _listed(example)
+    if not 2 <= len(texts) <= len(LETTERS):
+        return Options([], [])
+    lettered = [match for match in map(_OWN_LABEL.fullmatch, texts) if match]
+    if [match[1].upper() for match in lettered] == list(LETTERS[: len(texts)]):
+        texts = [match[2] for match in lettered]
+    return Options(texts, labels)
+
+
+def _listed(example: Example) -> Options:
     columns = option_columns(tuple(example.extra))
     given = {label: example.extra[key] for key, label in columns.items()}
     given = from_cell(given[""]) if "" in given else given
@@ -62,13 +80,10 @@ def _options(example: Example) -> Options:
         labels = [option["label"] for option in given if isinstance(option, dict) and "label" in option]
     else:
         return Options([], [])
-    if not 2 <= len(texts) <= len(LETTERS) or not all(isinstance(text, str | int | float) for text in texts):
+    if not all(isinstance(text, str | int | float) for text in texts):
         return Options([], [])
-    texts = [str(text).strip() for text in texts]
-    lettered = [match for match in map(_OWN_LABEL.fullmatch, texts) if match]
-    if [match[1].upper() for match in lettered] == list(LETTERS[: len(texts)]):
-        texts = [match[2] for match in lettered]
-    return Options(texts, [str(label).upper() for label in labels] if isinstance(labels, list) else [])
+    labels = [str(label).upper() for label in labels] if isinstance(labels, list) else []
+    return Options([str(text).strip() for text in texts], labels)
 
 
 def lettered_options(example: Example) -> str:
@@ -114,7 +129,7 @@ def _columns_with(example: Example, texts: list[str]) -> dict[str, Any]:
 
 
 def gold_letters(examples: Sequence[Example], dataset: str) -> dict[str, str]:
-    """The letter of each example's gold, by id. It is empty where the golds do not name options.
+    """Each gold's letter, or all its letters as `A, C`, by id. It is empty where the golds do not name options.
 
     A gold of 2 may be a label, a text, or a position from 0 or from 1. The way that fits every example decides.
 
@@ -124,9 +139,9 @@ def gold_letters(examples: Sequence[Example], dataset: str) -> dict[str, str]:
     """
     asked = [(e, options) for e in examples if e.expected is not None and (options := _options(e)).texts]
     ways = [_by_label, _by_text, _from_zero, _from_one]
-    if any(type(example.expected) is int for example, _ in asked):
+    if any(type(gold) is int for example, _ in asked for gold in as_list(example.expected)):
         ways = [_from_zero, _from_one, _by_text]
-    places = {way: [_place(way, _spelt(example.expected), options) for example, options in asked] for way in ways}
+    places = {way: [_letters(way, example.expected, options) for example, options in asked] for way in ways}
     best = min(ways, key=lambda way: places[way].count(None))
     misfits = [example for (example, _), place in zip(asked, places[best], strict=True) if place is None]
     if len(misfits) * 2 > len(asked):
@@ -136,7 +151,21 @@ def gold_letters(examples: Sequence[Example], dataset: str) -> dict[str, str]:
         raise DataError(f"{dataset}, example {misfits[0].id!r}: {cause}. Correct it, or give the task a `prompt`.")
     if asked and best is _from_zero and None not in places[_from_one]:
         log.warning("%s: the golds are read as positions from 0, so 1 is B. If 1 is A, write them as letters.", dataset)
-    return {example.id: LETTERS[place or 0] for (example, _), place in zip(asked, places[best], strict=True)}
+    return {example.id: place or "" for (example, _), place in zip(asked, places[best], strict=True)}
+
+
+def _letters(way: Callable[[str, Options], int | None], gold: Any, options: Options) -> str | None:
+    if (place := _place(way, _spelt(gold), options)) is not None:
+        return LETTERS[place]
+    several = from_cell(gold)
+    if isinstance(several, str) and _SEVERAL_LETTERS.fullmatch(several):
+        several = re.findall("[A-Z]", several)
+        if several != sorted(set(several)):  # A word in capitals, or an order to put the options in.
+            return None
+    places = [_place(way, _spelt(one), options) for one in several] if isinstance(several, list) else []
+    if not places or None in places:
+        return None
+    return ", ".join(sorted({LETTERS[place or 0] for place in places}))
 
 
 def _place(way: Callable[[str, Options], int | None], gold: str, options: Options) -> int | None:
@@ -173,3 +202,17 @@ def _position(first: int) -> Callable[[str, Options], int | None]:
 
 
 _from_zero, _from_one = _position(0), _position(1)
+
+
+PASSAGE_KEYS = (
+    *("context", "passage", "contexts", "passages", "article", "paragraph", "story", "flores_passage"),
+    *("retrieved_contexts", "retrieval_context"),
+)
+
+
+def passage_of(example: Example) -> str:
+    """The text of the example's passage, or of its several passages. It is empty if there is none."""
+    named = keys_by_name(tuple(example.extra))
+    given = next((example.extra[named[name]] for name in PASSAGE_KEYS if name in named), None)
+    texts: list[Any] = given if isinstance(given, list) else [given]
+    return "\n\n".join(texts).strip() if all(isinstance(text, str) for text in texts) else ""

@@ -8,8 +8,7 @@ from typing import Any
 
 from slmgate.errors import BackendError, DataError, UsageError
 from slmgate.files.digests import file_sha256
-from slmgate.files.parquet_rows import pyarrow_module
-from slmgate.files.rows import Reading, read_rows, row_error
+from slmgate.files.rows import Reading, pyarrow_module, read_rows, row_error
 from slmgate.records import Example
 
 _LETTERS = "ABCD"

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from slmgate.data.chat import text_of
-from slmgate.data.options import options_of
-from slmgate.data.passages import passage_of
+from slmgate.data.images import image_key
+from slmgate.data.options import options_of, passage_of
 from slmgate.errors import DataError
 from slmgate.records import INCIDENT, Dataset, Example, Split, digest
 
@@ -20,7 +20,7 @@ def select(dataset: Dataset, split: Split, limit: int | None) -> list[Example]:
     examples = [example for example in dataset.examples if split in ("all", example.split)]
     if not examples:
         cause = "a plain file has only the dev split" if dataset.version is None else "see `slmgate data show`"
-        raise DataError(f"{dataset.label} has no examples in the split {split}: {cause}.")
+        raise DataError(f"{dataset.versioned_name} has no examples in the split {split}: {cause}.")
     if limit is None or limit >= len(examples):
         return examples
     incidents = {example.id for example in examples if INCIDENT in example.slices}
@@ -49,10 +49,10 @@ def draw(*keys: str) -> float:
 
 
 def question_key(example: Example) -> str:
-    """A key that is equal for examples with the same question, ignoring ids, labels, case and spacing."""
+    """A key that is equal for examples with the same question and images, ignoring ids, labels, case and spacing."""
     asked = example.input
     turns = [asked] if isinstance(asked, str) else [text_of(turn) for turn in asked if turn["role"] != "system"]
-    return " ".join(" ".join(turns).casefold().split())
+    return " ".join(" ".join([*turns, image_key(example)]).casefold().split())
 
 
 def copy_key(example: Example) -> str:
@@ -80,8 +80,9 @@ def check_fewshot(shots: Dataset, evaluated: Dataset) -> None:
     for example in evaluated.examples:
         if question_key(example) in questions and (shot := shown.get(_asked(example))):
             raise DataError(
-                f"The few-shot example {shot.id!r} of {shots.label} is also in the {example.split} split of "
-                f"{evaluated.label}, as {example.id!r}. Take few-shot examples from data that is never evaluated."
+                f"The few-shot example {shot.id!r} of {shots.versioned_name} is also in the {example.split} split of "
+                f"{evaluated.versioned_name}, as {example.id!r}. "
+                "Take few-shot examples from data that is never evaluated."
             )
 
 

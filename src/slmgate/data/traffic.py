@@ -8,6 +8,7 @@ from typing import Any
 
 from slmgate.data.examples import SLICE_SEPARATOR, input_id
 from slmgate.data.selection import draw, question_key
+from slmgate.files.images import inlined
 from slmgate.records import OVERALL, Example, digest
 
 
@@ -53,7 +54,7 @@ def sheet_row(example: Example) -> dict[str, Any]:
     logged = {} if example.expected is None else {"logged_output": example.expected}
     return {
         "id": f"sample-{input_id(example.input)}",
-        "input": example.input,
+        "input": example.input if isinstance(example.input, str) else inlined(example.input),
         "expected": None,
         "slices": list(example.slices)
         if any(map(SLICE_SEPARATOR.search, example.slices))

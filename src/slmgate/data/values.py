@@ -1,6 +1,7 @@
 """Rows that the caller holds in memory: mappings, a frame, an Arrow table or a Hugging Face dataset."""
 
 import dataclasses
+import io
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,7 @@ from slmgate.data.examples import read_examples
 from slmgate.data.hashing import content_hash
 from slmgate.data.shapes import shaped
 from slmgate.errors import DataError
-from slmgate.files.arrow_rows import class_name
-from slmgate.files.rows import SourceRow
+from slmgate.files.rows import SourceRow, class_name
 from slmgate.records import Dataset
 
 Rows = list[dict[str, Any]]
@@ -28,7 +28,7 @@ def plain_rows(data: Any, name: str) -> Rows:
             raise DataError(f"{name}, row {number}: a row must be {wanted}, not {row!r:.40}.")
         try:
             rows.append(msgspec.json.decode(msgspec.json.encode(row, enc_hook=_json_value)))
-        except (TypeError, ValueError, RecursionError) as error:
+        except (TypeError, ValueError, OSError, RecursionError) as error:
             raise DataError(f"{name}, row {number}: {error}.") from None
     if not rows:
         raise DataError(f"{name} holds no examples.")
@@ -68,7 +68,7 @@ def dataset_of(rows: Rows, name: str, columns: Columns) -> Dataset:
             .replace(f"{source}, line ", f"{name}, row ", 1)
             .replace("already used on line", "already used in row")
         )
-        raise DataError(message.replace("`slmgate data add --input`", "the task's `columns`")) from None
+        raise DataError(message) from None
     examples = [msgspec.structs.replace(example, split="dev") for example in read]
     return Dataset(name, None, content_hash(examples), examples)
 
@@ -77,6 +77,9 @@ def _with_label_names(dataset: Any) -> Iterator[dict[str, Any]]:
     """A `ClassLabel` column holds numbers, and a model answers with the names."""
     kinds = {key: getattr(kind, "feature", kind) for key, kind in (dataset.features or {}).items()}
     classes = {key: kind.names for key, kind in kinds.items() if hasattr(kind, "int2str")}
+    for key, kind in (dataset.features or {}).items():
+        if type(kind).__name__ == "Image":  # Decoding would lose the file's own bytes.
+            dataset = dataset.cast_column(key, dataclasses.replace(kind, decode=False))
     for row in dataset.with_format(None):
         yield row | {key: class_name(row[key], names) for key, names in classes.items()}
 
@@ -86,6 +89,9 @@ def _json_value(value: Any) -> Any:
         return None
     if isinstance(value, Mapping):
         return dict(value)
+    if hasattr(value, "getexif"):  # Pillow
+        value.save(file := io.BytesIO(), "PNG", exif=value.getexif())
+        return {"bytes": file.getvalue()}
     for method in ("tolist", "model_dump", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()

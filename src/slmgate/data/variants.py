@@ -5,17 +5,18 @@ import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
+from slmgate.data.chat import own_text, with_text
 from slmgate.data.columns import RAW_INPUT, texts_in
 from slmgate.data.options import shuffled
-from slmgate.records import OVERALL, Example, Outcome, digest
+from slmgate.records import OVERALL, SCORE, Example, Outcome, VariantKind, digest
+from slmgate.results.runs import Holding
 
 VARIANT = "variant:"
 
-VariantKind = Literal["typos", "case", "accents", "punctuation", "whitespace", "option_order"]
 
 # Where to change a text, and into what: the start, the end and the new text.
 Edit = tuple[int, int, str]
@@ -88,10 +89,10 @@ def _reworded(
 
     if not isinstance(source.input, str):
         last = source.input[-1] if source.input else {}
-        if last.get("role") != "user" or not isinstance(text := last.get("content"), str):
+        if last.get("role") != "user" or (text := own_text(last)) is None:
             return source
         edits = edits_of(text)
-        turns = [*source.input[:-1], {**last, "content": _edited(text, edits)}]
+        turns = [*source.input[:-1], with_text(last, _edited(text, edits))]
         return replace(source, input=turns, expected=_moved(source.expected, text, edits))
     text, extra = source.input, source.extra
     # Where the input joins several columns, it ends in the one that a task's own prompt calls `input`.
@@ -109,8 +110,9 @@ def _fixed_places(text: str, copied: list[str]) -> list[bool]:
     words = [(word[0].casefold() in gold_words, *word.span()) for word in _WORD.finditer(text)]
     spans = [match.span() for match in _EXACT.finditer(text)]
     for is_copied, group in groupby(words, key=lambda word: word[0]):
-        run = list(group)
-        spans += [(run[0][1], run[-1][2])] * is_copied
+        if is_copied:
+            run = list(group)
+            spans.append((run[0][1], run[-1][2]))
     for gold in copied:
         if len(gold := gold.strip()) > 1 or not gold.isascii():
             spans += [match.span() for match in re.finditer(re.escape(gold), text, re.IGNORECASE)]
@@ -176,3 +178,15 @@ def _whitespace(text: str, fixed: list[bool], draws: random.Random) -> list[Edit
 
 
 _EDITS = {"typos": _typos, "case": _case, "accents": _accents, "punctuation": _punctuation, "whitespace": _whitespace}
+
+
+def holding(outcomes: Sequence[Outcome]) -> list[Holding]:
+    """For each kind of variant in a run, how many of the right answers stayed right."""
+    right = {outcome.example.id for outcome in outcomes if outcome.scores.get(SCORE) == 1}
+    held: dict[str, list[bool]] = {}
+    for outcome in outcomes:
+        if (source := source_id(outcome.example)) is not None:
+            kept = held.setdefault(outcome.example.slices[0].removeprefix(VARIANT), [])
+            if source in right and SCORE in outcome.scores:
+                kept.append(outcome.example.id in right)
+    return [Holding(kind=kind, n=len(kept), held=sum(kept)) for kind, kept in held.items()]

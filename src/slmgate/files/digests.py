@@ -1,15 +1,38 @@
-"""Content hashes of files and checkpoints."""
+"""Content hashes of files and checkpoints, and the per-user cache that keeps them. It is safe to delete."""
 
 import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import platformdirs
 
 from slmgate.errors import DataError
-from slmgate.files.cache import remembered
+from slmgate.files.writing import replacing
 from slmgate.records import digest
+
+T = TypeVar("T")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SLMGATE_CACHE") or platformdirs.user_cache_path("slmgate"))
+
+
+def remembered(key: object, kind: type[T], find: Callable[[], T]) -> T:
+    """The cached result of `find`, which must depend only on `key`."""
+    path = cache_folder() / "facts" / digest(key)
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    value = find()
+    with suppress(OSError), replacing(path) as draft:
+        draft.write_bytes(msgspec.json.encode(value))
+    return value
+
 
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.gguf")
 MODEL_FILES = (*WEIGHT_FILES, "*.index.json", "config.json", "generation_config.json", "adapter_config.json", "*.py")

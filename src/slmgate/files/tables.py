@@ -2,20 +2,18 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from slmgate.errors import UsageError
-from slmgate.files.parquet_rows import pyarrow_module
+from slmgate.files.rows import FORMULA, pyarrow_module
 from slmgate.files.writing import replacing
 
 Rows = Iterable[Mapping[str, Any]]
 
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
-_GUARD = re.compile(f"^'(?={_FORMULA.pattern})")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
@@ -36,21 +34,20 @@ def _write_jsonl(path: Path, rows: Rows) -> None:
 
 def _write_csv(path: Path, rows: Rows) -> None:
     columns = _columns(rows)
+    write_cells(path, [tuple(columns), *zip(*columns.values(), strict=True)])
+
+
+def write_cells(path: Path, lines: Iterable[Sequence[Any]]) -> None:
+    """Writes `lines` of cells to `path` as CSV."""
     # Excel reads a file as UTF-8 only if it has a byte-order mark.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        lines = [tuple(columns), *zip(*columns.values(), strict=True)]
         csv.writer(file).writerows(map(_csv_cell, line) for line in lines)
 
 
 def _csv_cell(value: Any) -> str:
     """A text that a spreadsheet would run as a formula gets an apostrophe before it."""
     text = _text(value) or ""
-    return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
-
-
-def unguarded(cell: str) -> str:
-    """A CSV cell's text without the apostrophe that keeps it from being run as a formula."""
-    return _GUARD.sub("", cell)
+    return f"'{text}" if isinstance(value, str) and FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def _write_parquet(path: Path, rows: Rows) -> None:

@@ -7,39 +7,36 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from slmgate.episodes.transcripts import first_difference, steps_of, transcript
-from slmgate.gating.pairs import Pair
+from slmgate.gating.comparison import Comparison
 from slmgate.records import SCORE, Outcome
 from slmgate.results.decision import Change, Difference, SideAnswer
+from slmgate.runs.episodes.transcripts import first_difference, steps_of, transcript
 
 _NOT_INPUTS = ("model.attempt", "selection.")
+_LONGEST_LABEL = 60
 
 
-def is_heldout(old: Outcome, new: Outcome) -> bool:
-    return "heldout" in (old.example.split, new.example.split)
-
-
-def changes(pair: Pair, show_heldout: bool) -> tuple[list[Change], int]:
+def changes(comparison: Comparison) -> tuple[list[Change], int]:
     """The examples on which a metric moved, and how many more are held out.
 
     Lost scores come first, those of critical slices before the others; then gained scores; then moved details.
     """
     moved: dict[int, dict[str, float]] = defaultdict(dict)
-    for metric, column in pair.columns.items():
+    for metric, column in comparison.columns.items():
         deltas = np.nan_to_num(column.gains()) * column.sign
         for place, delta in zip(np.flatnonzero(deltas).tolist(), deltas[deltas != 0].tolist(), strict=True):
             moved[place][metric] = delta
-    shown = [place for place in moved if show_heldout or not is_heldout(*pair.outcomes[place])]
-    score = pair.columns[SCORE]
+    shown = [place for place in moved if comparison.is_quotable(place)]
+    score = comparison.columns[SCORE]
     before, after, gains = score.baseline.tolist(), score.candidate.tolist(), np.nan_to_num(score.gains()).tolist()
-    critical = set(filter(pair.policy.is_critical, pair.slices))
-    signs = {metric: column.sign for metric, column in pair.columns.items()}
+    critical = set(filter(comparison.policy.is_critical, comparison.slices))
+    signs = {metric: column.sign for metric, column in comparison.columns.items()}
 
     def change(place: int) -> Change:
-        old, new = pair.outcomes[place]
+        old, new = comparison.outcomes[place]
         example = new.example if new.example.input else old.example
         return Change(
-            task=pair.task,
+            task=comparison.task,
             id=example.id,
             baseline=_answer(old, before[place], new),
             candidate=_answer(new, after[place], old),
@@ -48,13 +45,24 @@ def changes(pair: Pair, show_heldout: bool) -> tuple[list[Change], int]:
             expected=example.expected,
             slices=tuple(dict.fromkeys(new.example.slices + old.example.slices)),
             metrics=moved[place],
-            heldout=is_heldout(old, new),
+            heldout="heldout" in (old.example.split, new.example.split),
+            classes=_classes(old, new),
         )
 
     found = sorted(
         map(change, shown), key=lambda c: (SCORE not in c.metrics, not c.worse, critical.isdisjoint(c.slices))
     )
     return found, len(moved) - len(shown)
+
+
+def _classes(old: Outcome, new: Outcome) -> tuple[str, ...]:
+    moved: set[str] = set()
+    for scorer in old.counts.keys() | new.counts.keys():
+        before, after = old.counts.get(scorer, {}), new.counts.get(scorer, {})
+        moved |= {key.partition(".")[2] for key in before | after if before.get(key) != after.get(key)}
+    gold = new.example.expected
+    is_label = isinstance(gold, str | int) and len(str(gold)) <= _LONGEST_LABEL
+    return tuple(sorted(moved - {""})) or ((str(gold),) if is_label else ())
 
 
 def _answer(outcome: Outcome, score: float, other: Outcome) -> SideAnswer:
@@ -72,14 +80,18 @@ def _answer(outcome: Outcome, score: float, other: Outcome) -> SideAnswer:
     )
 
 
-def differences(pairs: Sequence[Pair]) -> list[Difference]:
+def differences(comparisons: Sequence[Comparison]) -> list[Difference]:
     """Each input in which the manifests differ. A difference that is the same in every task is listed once."""
     pinned = [
-        pair for pair in pairs if pair.baseline.manifest and pair.candidate.manifest and pair.role in ("task", "smoke")
+        comparison
+        for comparison in comparisons
+        if comparison.baseline.manifest and comparison.candidate.manifest and comparison.role in ("task", "smoke")
     ]
     by_task = {
-        pair.task: list(_differing("", *(msgspec.to_builtins(run.manifest) for run in (pair.baseline, pair.candidate))))
-        for pair in pinned
+        comparison.task: list(
+            _differing("", *(msgspec.to_builtins(run.manifest) for run in (comparison.baseline, comparison.candidate)))
+        )
+        for comparison in pinned
     }
     common = [item for item in next(iter(by_task.values()), []) if all(item in own for own in by_task.values())]
     placed: list[tuple[str | None, tuple[str, Any, Any]]] = [(None, item) for item in common]

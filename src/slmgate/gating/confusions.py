@@ -46,8 +46,9 @@ def _as(label: str, field: str) -> str:
 
 def _listed(labels: Counter[str]) -> str:
     named = [label for label, _ in labels.most_common(_MOST_NAMED)]
-    others = len(labels) - len(named)
-    *first, last = named + [f"{others:,} more"] * (others > 0)
+    if others := len(labels) - len(named):
+        named.append(f"{others:,} more")
+    *first, last = named
     return f"{', '.join(first)} or {last}" if first else last
 
 

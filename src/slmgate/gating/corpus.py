@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slmgate.config.policy import Policy
 from slmgate.errors import DataError
+from slmgate.heldout import as_shown, class_aliases
 from slmgate.records import CORPUS_METRICS, EACH_CLASS, RECALL, SCORE, Outcome, Run
 from slmgate.scorers.confusion import recurring_labels
-from slmgate.stats.corpus import Counts, Measured, measure
-from slmgate.stats.formula import Formula
+from slmgate.stats.corpus import Counts, Formula, Measured, measure
 from slmgate.stats.paired import Indices
 
 
@@ -52,7 +53,7 @@ def definitions(run: Run) -> list[Definition]:
 
 def corpus_values(run: Run) -> dict[str, Measured]:
     """Each corpus metric of one run, as its `candidate`."""
-    corpus = Corpus([(outcome,) for outcome in run.outcomes], definitions(run))
+    corpus = Corpus([(outcome,) for outcome in as_shown(run.outcomes)], definitions(run))
     return {value.metric: value.measured for value in corpus.values(np.arange(len(run.outcomes)))}
 
 
@@ -60,9 +61,13 @@ class Corpus:
     """The counts of some examples, each with its outcome on one side or on two."""
 
     def __init__(
-        self, outcomes: Sequence[Sequence[Outcome]], defined: Sequence[Definition], clusters: Indices | None = None
+        self,
+        outcomes: Sequence[Sequence[Outcome]],
+        defined: Sequence[Definition],
+        clusters: Indices | None = None,
+        named: Sequence[str] = (),
     ) -> None:
-        self._outcomes, self._clusters = outcomes, clusters
+        self._outcomes, self._clusters, self._named = outcomes, clusters, named
         self.definitions = list(defined)
         self._tables: dict[str | None, tuple[Counts, dict[int, set[str]]]] = {}
 
@@ -73,14 +78,13 @@ class Corpus:
         candidate: Run,
         outcomes: Sequence[Sequence[Outcome]],
         clusters: Indices | None,
-        *,
-        recall: bool,
+        policy: Policy,
     ) -> "Corpus":
-        """With the metrics that both runs define alike. `recall` adds that of each class, if no scorer gives it."""
+        """With the metrics that both runs define alike. The `policy` may ask for the recall of each class too."""
         shared = [definition for definition in definitions(candidate) if definition in definitions(baseline)]
-        if recall and not any(definition.gives(f"{RECALL}.") for definition in shared):
+        if policy.uses_recall and not any(definition.gives(f"{RECALL}.") for definition in shared):
             shared.append(Definition(RECALL + EACH_CLASS, None, "hits / gold"))
-        return cls(outcomes, shared, clusters)
+        return cls(outcomes, shared, clusters, [*policy.metrics, *policy.floors])
 
     def values(self, places: Indices, wanted: Callable[[Definition], bool] = bool) -> Iterator[Value]:
         """Each `wanted` metric over the examples at `places`."""
@@ -129,7 +133,11 @@ class Corpus:
 
     @cached_property
     def _labels(self) -> list[str] | None:
-        return recurring_labels([sides[-1].example.expected for sides in self._outcomes], in_a_sample=True)
+        examples = [sides[-1].example for sides in self._outcomes]
+        if (labels := recurring_labels([example.expected for example in examples], in_a_sample=True)) is None:
+            return None
+        aliases = class_aliases(zip(examples, ([label] for label in labels), strict=True), self._named)
+        return [aliases.get(label, label) for label in labels]
 
 
 def _formula(definition: Definition) -> Formula:

@@ -1,145 +1,154 @@
-"""Decides on a task before its end, with tests that are valid at any time."""
+"""A gate's examples as the rows of a sequential test, so that a task can end as soon as its answer is known."""
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from slmgate.gating.pairs import Pair
-from slmgate.gating.wording import count, points, subject
-from slmgate.records import INCIDENT, OVERALL, SCORE, Outcome
-from slmgate.results.decision import Reason
+from slmgate.config.policy import Policy
+from slmgate.gating.budget import Guard, alpha
+from slmgate.gating.comparison import Comparison, gold_classes
+from slmgate.gating.sequential import Proof, Purpose, RowTest, Watch, Watched
+from slmgate.records import GOLD_PROBABILITY, INCIDENT, OVERALL, SCORE, Example, Outcome, Run
 from slmgate.stats.paired import Indices
-from slmgate.stats.sequential import PASS_ALPHA, Bet
 from slmgate.stats.significance import Floats
 
-EARLY_SHARE = 0.1
+
+def placeholder_run(task: str, examples: Sequence[Example], metrics: Collection[str]) -> Run:
+    """A run of a `task`'s `examples` with full marks in these `metrics`, for use before any real run exists."""
+    scores = dict.fromkeys({SCORE, *metrics}, 1.0)
+    return Run(id="", model="", task=task, outcomes=[Outcome(example, scores=scores) for example in examples])
 
 
-class _Slice(NamedTuple):
-    """A slice's examples by the rank of their clusters in the visit, and the size of its largest cluster."""
-
-    places: Indices
-    ranks: Indices
-    largest: int
-
-
-class EarlyStop:
-    """Visits a task's examples in a seeded order, whole clusters at a time, and says when the answer is known.
+class Sample:
+    """Visits a task's examples in a seeded order, whole clusters at a time, and keeps both sides' scores.
 
     Args:
-        layout: A pair with all the task's examples and metrics. Its scores are not read.
-        share: This task's part of the false blocks that all tasks may spend. The `overall` rows get half of it,
-            since a broad drop shows there first, and the critical slices the other half.
+        task: The task's name.
+        examples: All its examples.
+        metrics: Its metrics that are a mean over examples.
+        policy: Its policy.
+        cluster: The key that ties related examples together.
+        tasks: The number of tasks that share the false blocks which stopping early may spend.
     """
 
-    def __init__(self, layout: Pair, share: float = 1.0) -> None:
-        self._task, self._policy, self._floors = layout.task, layout.policy, layout.floors
-        self._metrics = list(filter(self._policy.gates, layout.metrics))
-        size = len(layout.outcomes)
+    def __init__(
+        self,
+        task: str,
+        examples: Sequence[Example],
+        metrics: Collection[str],
+        policy: Policy,
+        cluster: str | None = None,
+        tasks: int = 1,
+    ) -> None:
+        blank = placeholder_run(task, examples, metrics)
+        layout, size = Comparison(blank, blank, policy, cluster=cluster), len(examples)
         clusters = layout.clusters_at(np.arange(size))
         members = defaultdict(list)
-        for place, cluster in enumerate(range(size) if clusters is None else clusters.tolist()):
-            members[cluster].append(place)
-        self._clusters = random.Random(self._policy.seed).sample(list(members.values()), len(members))
+        for place, number in enumerate(range(size) if clusters is None else clusters.tolist()):
+            members[number].append(place)
+        self._members = random.Random(policy.seed).sample(list(members.values()), len(members))
         ranks = np.empty(size, np.intp)
-        for rank, places in enumerate(self._clusters):
+        for rank, places in enumerate(self._members):
             ranks[places] = rank
-        guards_all = self._policy.block_any_slice is not None
-        self._slices = {
-            name: _Slice(places, ranks[places], int(np.bincount(ranks[places]).max()))
-            for name, places in layout.slices.items()
-            if guards_all or name == INCIDENT or self._policy.is_critical(name)
-        }
-        self._critical = list(filter(self._policy.is_critical, self._slices))
-        self._alpha = self._policy.max_false_block * EARLY_SHARE * share / len(self._metrics)
-        self._reached = 0
-        self._seen = np.zeros(size, bool)
+
+        def in_order(places: Indices) -> Indices:
+            return places[np.argsort(ranks[places], kind="stable")]
+
+        known = [metric for metric in layout.metrics if metric != GOLD_PROBABILITY]
+        slices = {name: in_order(places) for name, places in layout.slices.items()}
+        self.watched = Watched(policy, known, layout.floors, slices, ranks, {})
+        self.tasks, self.largest = tasks, int(np.bincount(ranks).max())
+        self.classes = [
+            (metric, slices[OVERALL][np.array(labels)[slices[OVERALL]] == label])
+            for metric, labels in gold_classes(examples, known).items()
+            for label in sorted(set(labels))
+        ]
+        self.asked = np.zeros(len(self._members), bool)
         # Each side's merit, NaN without a score, and whether the metric applies to the example.
-        self._merits = {metric: np.full((2, size), np.nan) for metric in {*self._metrics, *self._floors}}
-        self._applies = {metric: np.zeros(size, bool) for metric in self._merits}
+        self.merits = {metric: np.full((2, size), np.nan) for metric in known}
+        self.applies = {metric: np.zeros(size, bool) for metric in known}
 
-    def rounds(self, fewest: int) -> Iterator[list[int]]:
-        """The places of each round's examples, which `observe` must be given. Rounds grow slowly with the visit."""
-        while self._reached < len(self._clusters):
-            places: list[int] = []
-            wanted = max(fewest, int(self._seen.sum()) // 16)
-            while len(places) < wanted and self._reached < len(self._clusters):
-                places += [place for place in self._clusters[self._reached] if not self._seen[place]]
-                self._reached += 1
-            yield places
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.asked.all())
 
-    def observe(self, places: Sequence[int], baseline: Sequence[Outcome], candidate: Sequence[Outcome]) -> None:
-        """Takes both sides' outcomes for the examples at these places."""
-        self._seen[list(places)] = True
-        both = list(zip(baseline, candidate, strict=True))
-        for metric, merits in self._merits.items():
+    def members(self, clusters: Sequence[int]) -> list[int]:
+        """The places of the examples in these `clusters`."""
+        return [place for number in clusters for place in self._members[number]]
+
+    def observe(self, clusters: Sequence[int], baseline: Sequence[Outcome], candidate: Sequence[Outcome]) -> None:
+        """Takes the outcomes of the `baseline` and the `candidate` for the `members` of these `clusters`."""
+        self.asked[list(clusters)] = True
+        places, merit = self.members(clusters), self.watched.policy.merit
+        for metric, merits in self.merits.items():
             for side, outcomes in enumerate((baseline, candidate)):
-                merits[side, places] = [self._policy.merit(metric, one.scores.get(metric)) for one in outcomes]
-            self._applies[metric][list(places)] = [
+                merits[side, places] = [merit(metric, one.scores.get(metric)) for one in outcomes]
+            self.applies[metric][places] = [
                 metric == SCORE or metric in old.scores or metric in new.scores or not (old.scores and new.scores)
-                for old, new in both
+                for old, new in zip(baseline, candidate, strict=True)
             ]
 
-    def block(self) -> Reason | None:
-        """A critical row that has shown a drop beyond its tolerance, with missing scores in the candidate's favour."""
-        slices = len(self._critical) - 1
-        for name in self._critical:
-            alpha = self._alpha * (1 if not slices else 0.5 if name == OVERALL else 0.5 / slices)
-            max_drop = self._policy.bounds(name)[0]
-            for metric in self._metrics:
-                if self._p(-self._gains(metric, missing=1), metric, name, max_drop) <= alpha:
-                    message = (
-                        f"{subject(self._task, metric, name)} is worse by more than {points(max_drop)}, which a "
-                        f"sequential test showed after {self._progress()}."
-                    )
-                    rule = "critical-regression"
-                    return Reason(level="block", rule=rule, task=self._task, metric=metric, slice=name, message=message)
-        return None
+    def watch(self) -> "EarlyWatch":
+        """The tests as they stand now."""
+        return EarlyWatch(self)
 
-    def is_proved(self) -> bool:
-        """Whether every critical row has ruled out its tolerated drop, and every floor is shown to hold.
+    def wanted(self, fewest: int, may_pass: bool) -> list[int]:
+        """The clusters of the next round, which has the `fewest` examples or more, and grows slowly with the visit.
 
-        All of them must, so a model at any one bound is proved at most 2.5% of the time.
+        There are none once a drop is shown or, if the task `may_pass`, once every drop is ruled out.
         """
-        rows = ((metric, name) for name in self._critical for metric in self._metrics)
-        return all(self._rules_out(metric, name, self._policy.bounds(name)[0]) for metric, name in rows) and all(
-            self._p(np.nan_to_num(self._merits[metric][1]), metric, OVERALL, self._policy.merit(metric, floor), 0.0)
-            <= PASS_ALPHA
-            for metric, floor in self._floors.items()
-        )
+        watch, seen = self.watch(), int(self.asked[self.watched.inputs].sum())
+        if watch.blocked:
+            return []
+        most = max(fewest, seen // 16) * len(self.asked) // len(self.watched.inputs) or 1
+        if not (may_pass and all(test.verdict == "pass" for test in (*watch.critical, *watch.floors))):
+            return [int(number) for number in np.flatnonzero(~self.asked)[:most]]
+        incidents = self.watched.slices.get(INCIDENT, np.empty(0, np.intp))
+        return watch.next_in([incidents, *(test.order for test in watch.guarded if test.verdict != "pass")], most)
 
-    def still_needed(self) -> list[int]:
-        """The examples that a pass may not leave out: incidents, and slices in which `block_any_slice` could fire."""
-        limit, needed = self._policy.block_any_slice, np.zeros(len(self._seen), bool)
-        for name, one in self._slices.items():
-            guarded = limit is not None and not all(self._rules_out(metric, name, limit) for metric in self._metrics)
-            needed[one.places] |= name == INCIDENT or guarded
-        return [int(place) for place in np.flatnonzero(needed & ~self._seen)]
 
-    def passed(self) -> Reason:
-        """The note that says how far the task ran."""
-        message = (
-            f"{self._task} passed early: a sequential test ruled out the tolerated drop in every critical row after "
-            f"{self._progress()}."
-        )
-        return Reason(level="note", rule="early-pass", task=self._task, message=message)
+class EarlyWatch(Watch):
+    """Only a critical row blocks early. All else is judged at the end, by the tests for a fixed size."""
 
-    def _progress(self) -> str:
-        return f"{int(self._seen.sum()):,} of {count(len(self._seen), 'example')}"
+    def __init__(self, sample: Sample) -> None:
+        super().__init__(sample.watched, sample.asked.copy())
+        self._sample = sample
 
-    def _gains(self, metric: str, missing: float) -> Floats:
-        old, new = self._merits[metric]
-        return np.asarray(np.nan_to_num(new, nan=missing) - np.nan_to_num(old, nan=1 - missing))
+    def gains(self, metric: str, places: Indices) -> Proof:
+        old, new = self._sample.merits[metric]
+        worst, best = (np.nan_to_num(new, nan=case) - np.nan_to_num(old, nan=1 - case) for case in (0.0, 1.0))
+        return self._by_cluster(metric, places, worst, best)
 
-    def _rules_out(self, metric: str, slice: str, drop: float) -> bool:
-        return self._p(self._gains(metric, missing=0), metric, slice, -drop) <= PASS_ALPHA
+    def excess(self, metric: str, places: Indices, floor: float) -> Proof:
+        values, least = self._sample.merits[metric][1], self.policy.merit(metric, floor)
+        return self._by_cluster(metric, places, *(np.nan_to_num(values, nan=case) - least for case in (0.0, 1.0)))
 
-    def _p(self, values: Floats, metric: str, slice: str, mean: float, lowest: float = -1.0) -> float:
-        """The p-value for a slice's values being above `mean` on average. Each cluster is one bet, by its size."""
-        places, ranks, largest = self._slices[slice]
-        reached = (ranks < self._reached) & self._applies[metric][places]
-        excess = np.bincount(ranks[reached], values[places[reached]] - mean)[np.unique(ranks[reached])]
-        return Bet(mean + excess / largest, lowest).p(mean)
+    def _by_cluster(self, metric: str, places: Indices, worst: Floats, best: Floats) -> Proof:
+        """Each cluster is one bet, by its size."""
+        places = places[self._sample.applies[metric][places]]
+        members = np.unique(self.watched.inputs[places], return_inverse=True)[1]
+        sizes = np.bincount(members)
+        means = (np.bincount(members, gains[places]) / sizes for gains in (worst, best))
+        return Proof(next(means), next(means), np.zeros(len(sizes), bool), weights=sizes / self._sample.largest)
+
+    def alpha(self, guard: Guard, rows: int) -> float:
+        """The overall score gets half, since a broad drop shows there first."""
+        return alpha(self.policy, "early", self._sample.tasks) / (2 if guard == "tasks" else 2 * max(rows, 1))
+
+    def parts(self) -> Iterator[tuple[str, str, Indices]]:
+        yield from super().parts()
+        yield from ((metric, "", order) for metric, order in self._sample.classes)
+
+    def run_test(
+        self, purpose: Purpose, metric: str, slice: str, order: Indices, bound: float, level: float
+    ) -> RowTest:
+        """A row that has run out is left to the test at the end, which has a larger share of the error budget."""
+        test = super().run_test(purpose, metric, slice, order, bound, level)
+        return test._replace(verdict=test.proof.verdict(complete=False))
+
+    @cached_property
+    def blocked(self) -> bool:
+        return any(test.verdict == "block" and self.policy.gates(test.metric) for test in self.critical)

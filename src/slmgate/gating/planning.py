@@ -1,8 +1,9 @@
-"""What a policy can detect on slices of given sizes, by simulating it on scores of 0 or 1."""
+"""What a policy can detect on slices of given sizes, and how many more labels would settle a row."""
 
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
+from math import ceil
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -10,14 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slmgate.config.policy import Policy
-from slmgate.gating.advice import labels_to_rule_out
-from slmgate.gating.corrections import Family, family_of, share_of
-from slmgate.gating.rows import SIGNIFICANT, collapse_level
+from slmgate.gating.budget import Guard, alpha, guard_of
+from slmgate.gating.rows import SIGNIFICANT, RowResult, collapse_level
 from slmgate.results.plan import Plan, SlicePlan
 from slmgate.stats.paired import Indices
-from slmgate.stats.power import examples_to_detect, rates, smallest_detectable_drop
+from slmgate.stats.power import (
+    examples_to_confirm,
+    examples_to_detect,
+    examples_to_rule_out,
+    rates,
+    smallest_detectable_drop,
+)
 from slmgate.stats.sequential import draws_to_prove
 from slmgate.stats.significance import Floats, sign_test
+from slmgate.wording import count, points
 
 TRIALS = 4_000
 
@@ -54,25 +61,22 @@ def make_plan(layouts: Sequence[Layout], drop: float, assumed_rates: bool) -> Pl
     )
 
 
-def _families(layouts: Sequence[Layout]) -> Counter[Family]:
+def _families(layouts: Sequence[Layout]) -> Counter[Guard]:
     """How many critical rows each family of the correction has."""
-    rows = Counter(
-        family_of(one.metric, name) for one in layouts for name in one.slices if one.policy.is_critical(name)
-    )
-    return rows + Counter({"pooled": int(rows["tasks"] > 1)})
+    return Counter(guard_of(one.metric, name) for one in layouts for name in one.slices if one.policy.is_critical(name))
 
 
-def _level(layout: Layout, name: str, families: Counter[Family]) -> float:
+def _level(layout: Layout, name: str, families: Counter[Guard]) -> float:
     """The p-value that a row needs if it is the only one that dropped (the first step of Holm's correction)."""
-    policy, family = layout.policy, family_of(layout.metric, name)
+    policy, family = layout.policy, guard_of(layout.metric, name)
     small = len(layout.slices[name]) < policy.bounds(name)[1]
     alone = collapse_level(name) if small else SIGNIFICANT
     if not policy.is_critical(name) or policy.max_false_block == 1:
         return alone
-    return min(alone, policy.max_false_block * share_of(family, families) / families[family])
+    return min(alone, alpha(policy, family, families[family]))
 
 
-def _slice_plan(layout: Layout, name: str, drop: float, families: Counter[Family]) -> SlicePlan:
+def _slice_plan(layout: Layout, name: str, drop: float, families: Counter[Guard]) -> SlicePlan:
     n, churn, effect = len(layout.slices[name]), layout.churn[name], layout.effects[name]
     max_drop, min_slice = layout.policy.bounds(name)
     level = _level(layout, name, families)
@@ -101,7 +105,7 @@ def _slice_plan(layout: Layout, name: str, drop: float, families: Counter[Family
     )
 
 
-def _blocks(layout: Layout, drop: float, families: Counter[Family], rng: np.random.Generator) -> NDArray[np.bool_]:
+def _blocks(layout: Layout, drop: float, families: Counter[Guard], rng: np.random.Generator) -> NDArray[np.bool_]:
     """Whether each trial blocks. Slices overlap, so changes are drawn for each set of examples with the same tags."""
     critical = [name for name in layout.slices if layout.policy.is_critical(name)]
     tags: dict[int, list[str]] = {}
@@ -140,3 +144,30 @@ def _found(worse: Counts, better: Counts, n: int, max_drop: float, level: float,
     else:
         significant = worse - better > -NormalDist().inv_cdf(level) * np.sqrt(worse + better)
     return np.asarray(significant & ((worse - better) / n > max_drop))
+
+
+def labels_to_rule_out(n: int, max_drop: float, churn: float, effect: float, drop: float = 0.0) -> int | None:
+    """How many more labels a slice needs to show that a model with this `drop` is within `max_drop`."""
+    return _more(examples_to_rule_out(max_drop, churn, drop), n, effect)
+
+
+def label_advice(result: RowResult, limit: float | None = None) -> str:
+    """A sentence, or nothing, on what more labels would show if they changed at the rates seen so far.
+
+    Args:
+        result: The row.
+        limit: The drop to rule out, if it is not the row's tolerance.
+    """
+    row, drop = result.row, max(result.drop, 0.0)
+    limit = row.max_drop if limit is None else limit
+    if drop < limit:
+        more = labels_to_rule_out(row.n, limit, result.churn, result.effect, drop)
+        outcome = f"rule out a drop of {points(limit)}"
+    else:
+        more = _more(examples_to_confirm(result.churn, drop), row.n, result.effect) if drop else None
+        outcome = "confirm the drop"
+    return f" At the rates seen so far, about {count(more, 'more label')} would {outcome}." if more else ""
+
+
+def _more(needed: int | None, n: int, effect: float) -> int | None:
+    return needed and max(ceil(needed * effect) - n, 0)

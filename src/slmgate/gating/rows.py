@@ -1,21 +1,25 @@
-"""Rows: the verdict on each metric and slice of a pair."""
+"""Rows: the verdict on each metric and slice of a comparison, on all tasks together, and between several models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from math import isfinite
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from slmgate.config.policy import Policy
+from slmgate.data.variants import originals
+from slmgate.gating.comparison import Column, Comparison
 from slmgate.gating.corpus import Definition, Value
-from slmgate.gating.pairs import Column, Pair
-from slmgate.records import OVERALL, SCORE, Run
-from slmgate.results.decision import Row, Verdict
-from slmgate.stats.intervals import Z
-from slmgate.stats.paired import DECIMALS, Indices, Method, design_effect, estimate, signs
+from slmgate.gating.sequential import Mask
+from slmgate.records import OVERALL, SCORE, Run, digest
+from slmgate.results.decision import Rank, Row, Verdict
+from slmgate.stats.intervals import Z, wilson
+from slmgate.stats.paired import DECIMALS, Indices, Method, design_effect, estimate, link, signs
 from slmgate.stats.significance import Floats, mcnemar, sign_test
 
 COLLAPSE_P = 0.01
+FEWEST_TO_COLLAPSE, FEWEST_LOST = 5, 3
 SIGNIFICANT = 0.025  # One side of a 95% interval.
 
 
@@ -26,7 +30,7 @@ class RowResult(NamedTuple):
     `units` counts the independent examples or clusters, and `effect` is the design effect of the clusters.
     """
 
-    pair: Pair
+    comparison: Comparison
     row: Row
     drop: float = 0.0
     worst: float = -1.0
@@ -48,6 +52,19 @@ class RowResult(NamedTuple):
         """Whether a drop beyond the tolerance is shown."""
         return self.collapsed or self.row.verdict == "regressed"
 
+    @property
+    def lost_half(self) -> bool:
+        """Whether it lost half of its score or more, on too many examples to pass over."""
+        row = self.row
+        before = row.baseline or 0.0
+        score = 1 - before if row.lower_is_better else before
+        return row.n >= FEWEST_TO_COLLAPSE and row.worse - row.better >= FEWEST_LOST and 2 * self.drop >= score
+
+    @property
+    def lost_all(self) -> bool:
+        """Whether it has several examples, and went from the best score to the worst."""
+        return self.row.n > 1 and self.drop >= 1
+
     def rules_out(self, drop: float) -> bool:
         """Whether the interval excludes a larger drop. A plain bootstrap of a few equal scores proves nothing."""
         return self.worst >= -drop and not (self.row.verdict == "underpowered" and self.row.lo == self.row.hi)
@@ -60,19 +77,19 @@ class RowResult(NamedTuple):
 
 def paired_row(baseline: Run, candidate: Run, metric: str, slice: str, policy: Policy) -> Row:
     """One row by itself, with no correction. A metric or slice that the runs lack gives a row of no examples."""
-    pair = Pair(baseline, candidate, policy)
-    known = metric in pair.columns and slice in pair.slices
-    return row_result(pair, metric, slice).row if known else blank_row(pair, metric, slice, 0)
+    comparison = Comparison(baseline, candidate, policy)
+    known = metric in comparison.columns and slice in comparison.slices
+    return row_result(comparison, metric, slice).row if known else blank_row(comparison, metric, slice, 0)
 
 
-def row_results(pairs: Sequence[Pair]) -> list[RowResult]:
-    """Every row of every pair, each tested by itself."""
-    return [result for pair in pairs for result in _results_of(pair)]
+def row_results(comparisons: Sequence[Comparison]) -> list[RowResult]:
+    """Every row of every comparison, each tested by itself."""
+    return [result for comparison in comparisons for result in _results_of(comparison)]
 
 
-def row_result(pair: Pair, metric: str, slice: str) -> RowResult:
-    """One row of a pair, with no correction."""
-    return _result(pair, metric, slice, _method(pair, metric))
+def row_result(comparison: Comparison, metric: str, slice: str, among: Mask | None = None) -> RowResult:
+    """One row of a `comparison`, with no correction. With `among`, only those of its examples count."""
+    return _result(comparison, metric, slice, _method(comparison, metric), among)
 
 
 def collapse_level(slice: str) -> float:
@@ -96,41 +113,47 @@ def churn_of(gains: Floats) -> float:
     return float(gains @ gains) / len(gains)
 
 
-def _results_of(pair: Pair) -> Iterator[RowResult]:
-    for metric, column in pair.columns.items():
-        method = _method(pair, metric)
-        for name, places in pair.slices.items():
-            if _has_row(pair, metric, name) and column.applies[places].any():
-                yield _result(pair, metric, name, method)
-    for name in pair.slices if pair.corpus.definitions else ():
-        values = _corpus_values(pair, name)
-        yield from (_corpus_result(pair, name, value) for value in values if _has_row(pair, value.metric, name))
+def _results_of(comparison: Comparison) -> Iterator[RowResult]:
+    for metric, column in comparison.columns.items():
+        method = _method(comparison, metric)
+        for name, places in comparison.slices.items():
+            if _has_row(comparison, metric, name) and column.applies[places].any():
+                yield _result(comparison, metric, name, method)
+    for name in comparison.slices if comparison.corpus.definitions else ():
+        values = _corpus_values(comparison, name)
+        yield from (
+            _corpus_result(comparison, name, value) for value in values if _has_row(comparison, value.metric, name)
+        )
 
 
-def _corpus_values(pair: Pair, slice: str) -> Iterator[Value]:
+def _corpus_values(comparison: Comparison, slice: str) -> Iterator[Value]:
     """A row for each class in each slice would bury the rest, so a slice has those only where they can block."""
     if slice == OVERALL:
-        yield from pair.corpus_values.values()
+        yield from comparison.corpus_values.values()
         return
-    gated = [metric for metric in pair.corpus_values if pair.policy.gates(metric) and pair.policy.is_critical(slice)]
+    gated = [
+        metric
+        for metric in comparison.corpus_values
+        if comparison.policy.gates(metric) and comparison.policy.is_critical(slice)
+    ]
 
     def wanted(definition: Definition) -> bool:
         return not definition.by_class or any(map(definition.gives, gated))
 
-    values = pair.corpus.values(pair.slices[slice], wanted)
+    values = comparison.corpus.values(comparison.slices[slice], wanted)
     yield from (value for value in values if value.measured.of_class is None or value.metric in gated)
 
 
-def _corpus_result(pair: Pair, slice: str, value: Value) -> RowResult:
-    measured, sign = value.measured, pair.policy.sign(value.metric)
-    blank = blank_row(pair, value.metric, slice, measured.n + value.missing)
+def _corpus_result(comparison: Comparison, slice: str, value: Value) -> RowResult:
+    measured, sign = value.measured, comparison.policy.sign(value.metric)
+    blank = blank_row(comparison, value.metric, slice, measured.n + value.missing)
     delta = round(measured.candidate - measured.baseline, DECIMALS) + 0.0
     best, worst = measured.estimate(sign, value.leeway), measured.estimate(sign, -value.leeway)
     drop = round(-sign * delta - value.leeway, DECIMALS)
     sign_p = sign_test(
         worse := measured.worse if sign > 0 else measured.better, measured.changed - worse + value.missing
     )
-    judged = verdict(blank.n, drop, worst.lo, best.hi, *pair.policy.bounds(slice))
+    judged = verdict(blank.n, drop, worst.lo, best.hi, *comparison.policy.bounds(slice))
     p_drop = sign_p if judged == "underpowered" else best.p_drop
     lo, hi = (worst.lo, best.hi) if sign > 0 else (-best.hi, -worst.lo)
     row = replace(
@@ -149,23 +172,23 @@ def _corpus_result(pair: Pair, slice: str, value: Value) -> RowResult:
     )
     # The flips of a 0/1 score that would give this width, from which the labels still needed are estimated.
     churn = min((measured.margin / Z) ** 2 * measured.n, 1.0)
-    return RowResult(pair, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn, units=measured.units)
+    return RowResult(comparison, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn, units=measured.units)
 
 
-def _has_row(pair: Pair, metric: str, slice: str) -> bool:
-    return metric == SCORE and slice != OVERALL if pair.role == "probe" else pair.role != "incidents"
+def _has_row(comparison: Comparison, metric: str, slice: str) -> bool:
+    return metric == SCORE and slice != OVERALL if comparison.role == "probe" else comparison.role != "incidents"
 
 
-def _method(pair: Pair, metric: str) -> Method:
-    if pair.policy.method == "bootstrap":
+def _method(comparison: Comparison, metric: str) -> Method:
+    if comparison.policy.method == "bootstrap":
         return "bootstrap"
-    return "tango" if pair.columns[metric].binary else "padded"
+    return "tango" if comparison.columns[metric].binary else "padded"
 
 
-def blank_row(pair: Pair, metric: str, slice: str, n: int) -> Row:
-    policy = pair.policy
+def blank_row(comparison: Comparison, metric: str, slice: str, n: int) -> Row:
+    policy = comparison.policy
     return Row(
-        task=pair.task,
+        task=comparison.task,
         metric=metric,
         slice=slice,
         n=n,
@@ -178,40 +201,41 @@ def blank_row(pair: Pair, metric: str, slice: str, n: int) -> Row:
         worse=0,
         better=0,
         verdict="underpowered",
-        critical=pair.role in ("task", "probe") and policy.gates(metric) and policy.is_critical(slice),
+        critical=comparison.role in ("task", "probe") and policy.gates(metric) and policy.is_critical(slice),
         marginal=False,
         max_drop=policy.bounds(slice)[0],
         missing=n,
         lower_is_better=policy.sign(metric) < 0,
-        canary=pair.role == "canary",
+        canary=comparison.role == "canary",
     )
 
 
-def _result(pair: Pair, metric: str, slice: str, method: Method) -> RowResult:
-    whole, places = pair.columns[metric], pair.slices[slice]
+def _result(comparison: Comparison, metric: str, slice: str, method: Method, among: Mask | None = None) -> RowResult:
+    whole, places = comparison.columns[metric], comparison.slices[slice]
+    places = places if among is None else places[among[places]]
     column = whole.at(places)
-    row = blank_row(pair, metric, slice, len(column.applies))
-    return tested(pair, row, column, pair.clusters_at(places[whole.applies[places]]), method)
+    row = blank_row(comparison, metric, slice, len(column.applies))
+    return tested(comparison, row, column, comparison.clusters_at(places[whole.applies[places]]), method)
 
 
-def tested(pair: Pair, blank: Row, column: Column, clusters: Indices | None, method: Method) -> RowResult:
+def tested(comparison: Comparison, blank: Row, column: Column, clusters: Indices | None, method: Method) -> RowResult:
     """Fills in a row from the scores of its examples."""
     row = _with_means(blank, column)
     if row.delta is None:
-        return RowResult(pair, row)
+        return RowResult(comparison, row)
     best_case = column.gains(missing=1)
-    best = estimate(best_case, method, pair.policy.seed, clusters)
-    worst = estimate(column.gains(missing=0), method, pair.policy.seed, clusters) if row.missing else best
+    best = estimate(best_case, method, comparison.policy.seed, clusters)
+    worst = estimate(column.gains(missing=0), method, comparison.policy.seed, clusters) if row.missing else best
     drop = round(-float(best_case.mean()), DECIMALS)
     sign_p = sign_test(*signs(best_case, clusters))
-    judged = verdict(row.n, drop, worst.lo, best.hi, row.max_drop, pair.policy.bounds(row.slice)[1])
+    judged = verdict(row.n, drop, worst.lo, best.hi, row.max_drop, comparison.policy.bounds(row.slice)[1])
     p_drop = sign_p if judged == "underpowered" else best.p_drop
     lo, hi = (worst.lo, best.hi) if column.sign > 0 else (-best.hi, -worst.lo)
     known = np.nan_to_num(column.gains())
     row = replace(row, lo=lo, hi=hi, p=p_drop, mcnemar_p=mcnemar(*signs(known, clusters)), verdict=judged)
     units = row.n if clusters is None else len(np.unique(clusters))
     effect = design_effect(known, clusters)
-    return RowResult(pair, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn_of(known), effect, units)
+    return RowResult(comparison, row, drop, worst.lo, sign_p, p_drop, worst.p_gain, churn_of(known), effect, units)
 
 
 def _with_means(row: Row, column: Column) -> Row:
@@ -228,3 +252,59 @@ def _with_means(row: Row, column: Column) -> Row:
         better=int(np.sum(gains > 0)),
         missing=int(np.sum(~paired)),
     )
+
+
+POOLED = "all tasks"
+
+
+def pooled_comparisons(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """The comparisons that are pooled. There are none unless there are at least two."""
+    tasks = [p for p in comparisons if p.role == "task" and p.outcomes and SCORE not in p.uncalibrated and not p.watch]
+    return tasks if len(tasks) > 1 else []
+
+
+def pooled_result(comparisons: Sequence[Comparison]) -> RowResult:
+    """One row for all examples of these pairs. A score of which less is better is turned round."""
+    columns = [comparison.columns[SCORE].at(comparison.slices[OVERALL]) for comparison in comparisons]
+    baseline = np.concatenate([c.baseline if c.sign > 0 else 1 - c.baseline for c in columns])
+    candidate = np.concatenate([c.candidate if c.sign > 0 else 1 - c.candidate for c in columns])
+    column = Column(baseline, candidate, np.ones(len(baseline), bool), 1)
+    max_drop = np.average(
+        [comparison.policy.bounds(OVERALL)[0] for comparison in comparisons], weights=[len(c.applies) for c in columns]
+    )
+    blank = blank_row(comparisons[0], SCORE, OVERALL, len(baseline))
+    blank = replace(blank, task=POOLED, max_drop=round(float(max_drop), 6), lower_is_better=False)
+    method: Method = "tango" if column.binary else "padded"
+    within, across = zip(*(keys for comparison in comparisons for keys in _cluster_keys(comparison)), strict=True)
+    return tested(comparisons[0], blank, column, link(within, across), method)
+
+
+def _cluster_keys(comparison: Comparison) -> list[tuple[Hashable | None, str | None]]:
+    """For each example, its cluster in its own task, and its question, which other tasks may ask too."""
+    places = comparison.slices[OVERALL]
+    clusters = comparison.clusters_at(places)
+    inputs = (comparison.outcomes[place][1].example.input for place in places.tolist())
+    return [
+        (None if clusters is None else (comparison.task, int(clusters[index])), digest(asked) if asked else None)
+        for index, asked in enumerate(inputs)
+    ]
+
+
+def rank(runs: list[Run], policy: Policy) -> Iterator[Rank]:
+    """One task's runs from best to worst. Equal scores share a rank, and a run with no score comes last."""
+    scores = [np.array([o.scores[SCORE] for o in originals(run.outcomes) if SCORE in o.scores]) for run in runs]
+    merits = [policy.sign(SCORE) * float(own.mean()) if len(own) else -np.inf for own in scores]
+    best, *rest = sorted(range(len(runs)), key=lambda place: -merits[place])
+    for place in (best, *rest):
+        run, own, scored = runs[place], scores[place], isfinite(merits[place])
+        lo, hi = wilson(float(own.sum()), len(own)) if scored else (None, None)
+        yield Rank(
+            task=run.task,
+            rank=1 + sum(merit > merits[place] for merit in merits),
+            model=run.model,
+            run=run.id,
+            score=float(own.mean()) if scored else None,
+            lo=lo,
+            hi=hi,
+            against_best=None if place == best else paired_row(runs[best], run, SCORE, OVERALL, policy),
+        )

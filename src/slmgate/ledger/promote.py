@@ -1,105 +1,98 @@
-"""`promote`: makes a model the baseline, if the ledger allows it."""
+"""Makes a model the baseline, if every requirement is settled."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from msgspec.structs import replace
 
-from slmgate.config.arguments import verb
-from slmgate.errors import UsageError
-from slmgate.ledger.candidate import Candidate
-from slmgate.ledger.fingerprints import files_fingerprint, fingerprint, fingerprints, own_options
-from slmgate.ledger.lock import LOCK_NAME, promoted_score, write_json
-from slmgate.ledger.passes import passing_entries
+from slmgate.errors import DataError, UsageError
+from slmgate.gating.past import UNTESTED
+from slmgate.ledger.baseline import LOCK_NAME, PACK_NAME, configured_mark, restore_runs
+from slmgate.ledger.files import write_json
+from slmgate.ledger.fingerprints import files_fingerprint, own_options, promoted_score
+from slmgate.ledger.status import Candidate
+from slmgate.progress import log
 from slmgate.records import OVERALL, SCORE, Prompting
-from slmgate.results.ledger import Entry
-from slmgate.results.lock import Lock, PromotedScore
+from slmgate.results.ledger import BEST_FEW, Entry, Lock, PromotedScore
 from slmgate.results.waiver import Waiver
 from slmgate.runs.model import Model
-from slmgate.runs.options import ModelLike, RunOptions
-from slmgate.runs.project import Project
+from slmgate.runs.packs import write_pack
 from slmgate.runs.running import now
 
 
-@verb
-def promote(model: ModelLike, *, config: str | Path | None = None) -> Lock:
-    """Makes a model the baseline, by writing slmgate.lock.
-
-    The model must have been gated as it is now, against the baseline that it replaces, and no block may stand.
-
-    Args:
-        model: The model, as it was given to `gate`. A function needs a version.
-        config: The config file, if it is not slmgate.yaml in this folder or above.
-
-    Example:
-        >>> slmgate.gate("fixed").require()
-        >>> slmgate.promote("fixed").model
-        'fixed'
-    """
-    options: RunOptions = {"config": config, "allow_unpinned": True, "resume": True}
-    with Project(options) as project, editing(project):
-        candidate = Candidate(project, project.model(model))
-        if candidate.lock and _is_promoted_already(candidate, candidate.lock):
-            return candidate.lock
-        _refuse_standing(candidate)
-        lock = _lock(candidate, passing_entries(candidate))
-        write_json(project.config.root / LOCK_NAME, lock)
-        return lock
+def promote_candidate(candidate: Candidate) -> Lock:
+    """Writes the lock for a `candidate`, and the pack that stands in for its weights. It raises if it is not ready."""
+    if candidate.lock and is_promoted_already(candidate):
+        return candidate.lock
+    status = candidate.status()
+    if not status.ready:
+        raise UsageError(
+            "\n".join([f"{status.model} cannot be promoted, because of these requirements:", *status._faults()])
+        )
+    if candidate.lock:
+        restore_runs(candidate.project, candidate.lock)
+    lock = _lock(candidate)
+    lock = replace(lock, pack=_pack(candidate, lock))
+    write_json(candidate.project.config.root / LOCK_NAME, lock)
+    return lock
 
 
-def editing(project: Project) -> FileLock:
-    """Keeps other processes from changing the lock or the waivers between our reading and our writing."""
-    return FileLock(project.store.folder / "ledger.lock")
-
-
-def _is_promoted_already(candidate: Candidate, lock: Lock) -> bool:
+def is_promoted_already(candidate: Candidate) -> bool:
+    """Whether the lock names this `candidate` with its present prompts, and it has not been gated since."""
+    lock = candidate.lock
     return (
-        lock.fingerprint in fingerprints(candidate.model)
+        lock is not None
+        and lock.fingerprint == candidate.history.fingerprint
         and all(entry.time <= lock.time for entry in candidate.entries)
         and all(lock.promptings.get(name, own) == own for name, own in _configured_promptings(candidate).items())
     )
 
 
-def _refuse_standing(candidate: Candidate) -> None:
-    for entry, reason in reversed(candidate.refusals):
-        if reason.waiver is None:
-            remedy = (
-                "More or corrected examples, a changed policy or `slmgate waive` can lift a block. Trying again cannot."
-                if reason.level == "block"
-                else f"Run `slmgate {entry.command}` again, on at least as many examples."
-            )
-            raise UsageError(
-                f"{candidate.model.name} cannot be promoted: its {entry.command} against {entry.baseline} ended in "
-                f"{reason.level!r} (decision {entry.id}). {reason.message} {remedy}"
-            )
-
-
-def _lock(candidate: Candidate, passes: dict[str, Entry]) -> Lock:
-    model, identity = candidate.model, candidate.model.identity
-    waivers = list(dict.fromkeys(reason.waiver for _, reason in candidate.refusals if reason.waiver))
-    warned = any(reason.task in (None, name) for name, entry in passes.items() for reason in entry.reasons)
-    runs = [entry.tasks[name].run for name, entry in passes.items()]
-    manifests = {run.id: run.manifest for run in candidate.project.store.headers() if run.manifest}
-    gated = {name: manifests[run].prompting for name, run in zip(passes, runs, strict=True) if run in manifests}
+def _lock(candidate: Candidate) -> Lock:
+    model, identity, project = candidate.model, candidate.model.identity, candidate.project
+    waivers = list(dict.fromkeys(item.requirement.waiver for item in candidate.items if item.requirement.waiver))
+    entries = list({item.entry.id: item.entry for item in candidate.items if item.entry}.values())
+    gates = {item.requirement.task or "": item.entry for item in candidate.items if item.entry and item.is_gated_task}
+    runs = [entry.tasks[name].run for name, entry in gates.items()]
+    manifests = {run.id: run.manifest for run in project.store.headers() if run.manifest}
+    gated = {name: manifests[run].prompting for name, run in zip(gates, runs, strict=True) if run in manifests}
     return Lock(
         model=model.name,
         weights_sha256=identity.merged_weights_sha256,
         pinned=identity.pinned,
-        fingerprint=fingerprint(model),
+        fingerprint=candidate.history.fingerprint,
         files_fingerprint=files_fingerprint(identity),
-        settings=_portable_settings(model, candidate.project.config.root),
+        settings=_portable_settings(model, project.config.root),
         runs=runs,
-        decision="warn" if warned or waivers else "pass",
-        replaces=max(passes.values(), key=lambda entry: entry.time).baseline,
+        decision="warn" if waivers or any(entry.reasons for entry in gates.values()) else "pass",
+        replaces=max(gates.values(), key=lambda entry: entry.time).baseline,
         time=now(),
         promptings=gated | _configured_promptings(candidate),
-        scores=list({score.run: score for score in _scores(candidate, passes, waivers)}.values()),
-        decisions=list(dict.fromkeys(entry.id for entry in passes.values())),
+        scores=list({score.run: score for score in _scores(candidate, gates, waivers)}.values()),
+        decisions=[entry.id for entry in entries],
         waivers=waivers,
+        configured_baseline=configured_mark(project),
     )
+
+
+def _pack(candidate: Candidate, lock: Lock) -> str | None:
+    """The promoted runs, and the best earlier ones. A shadow's runs hold users' inputs, so they stay out."""
+    store, scopes = candidate.project.store, {scope.task: scope for scope in candidate.checklist.release.scopes}
+    gated = [one for item in candidate.items if item.entry for one in item.entry.tasks.values()]
+    wanted = {one.run for one in gated if not one.traffic}
+    for task in {score.task for score in lock.scores}:
+        sign = scopes[task].policy.sign(SCORE) if task in scopes else 1
+        wanted.update(score.run for score in lock.best_scores(task, sign)[:BEST_FEW])
+    if not (runs := [store.load_run(run) for run in sorted(wanted) if store.find_run(run)]):
+        return None
+    try:
+        write_pack(runs, candidate.project.config.root / PACK_NAME)
+    except DataError as error:
+        log.warning("%s Keep the store or the model's weights, since the next gate needs one of them.", error)
+        return None
+    return PACK_NAME
 
 
 def _configured_promptings(candidate: Candidate) -> dict[str, Prompting]:
@@ -107,19 +100,29 @@ def _configured_promptings(candidate: Candidate) -> dict[str, Prompting]:
     return {task.name: candidate.model.prompting(task) for task in tasks if task}
 
 
-def _scores(candidate: Candidate, passes: dict[str, Entry], waivers: list[Waiver]) -> Iterator[PromotedScore]:
+def _scores(candidate: Candidate, gates: dict[str, Entry], waivers: list[Waiver]) -> Iterator[PromotedScore]:
     """Every baseline's scores, for `max_drift`. A waiver of a task's overall drop accepts the new level there."""
     store = candidate.project.store
-    accepted = {waiver.task for waiver in waivers if waiver.slice == OVERALL and waiver.metric == SCORE}
-    earlier = [score for score in (candidate.lock.scores if candidate.lock else ()) if score.task not in accepted]
+    accepted = {one.task for one in waivers if _accepts_level(one)}
+    # Once a level is accepted, a task that has left the config no longer counts as an old name of that task.
+    known = {*gates, *candidate.project.config.tasks} - accepted
+    scores = candidate.lock.scores if candidate.lock else []
+    earlier = [score for score in scores if score.task in known or not accepted]
     yield from earlier
     headers = {run.id: run for run in store.headers()}
-    for name, entry in passes.items():
-        gated = entry.tasks[name]
-        is_first = name not in accepted and all(score.task != name for score in earlier)
-        for model, run_id in [(entry.baseline, gated.baseline_run)] * is_first + [(candidate.model.name, gated.run)]:
+    for name, entry in gates.items():
+        gated, runs = entry.tasks[name], []
+        if name not in accepted and all(score.task != name for score in earlier):
+            runs.append((entry.baseline, gated.baseline_run))
+        for model, run_id in (*runs, (candidate.model.name, gated.run)):
             if run_id in headers and (score := promoted_score(store, replace(headers[run_id], model=model, task=name))):
                 yield score
+
+
+def _accepts_level(waiver: Waiver) -> bool:
+    """Whether it is for a drop of the overall score that was shown, or one that there was no way to measure."""
+    is_unknown = waiver.drop is None and waiver.rule != UNTESTED
+    return (waiver.metric, waiver.slice) == (SCORE, OVERALL) and (waiver.state == "failed" or is_unknown)
 
 
 def _portable_settings(model: Model, root: Path) -> dict[str, Any] | None:

@@ -1,57 +1,40 @@
-"""Reads the ledger."""
+"""Reads the stored decisions."""
 
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from slmgate.config.arguments import verb
-from slmgate.config.loading import load_config
-from slmgate.config.policy import matches
-from slmgate.ledger.fingerprints import fingerprints
-from slmgate.ledger.format_1 import import_decisions
-from slmgate.results.decision import Decision
-from slmgate.results.ledger import DecisionList, Entry
-from slmgate.runs.model import Model
+from slmgate.heldout import is_revealed
+from slmgate.ledger.migration import migrate
+from slmgate.results.decision import HELDOUT_CAUSE, Decision
+from slmgate.results.ledger import Entry
 from slmgate.store.store import Store
 
 
-@verb
-def decisions(*, model: str | None = None, last: int | None = None, config: str | Path | None = None) -> DecisionList:
-    """Lists every stored decision, oldest first.
+def entries(root: Path, store: Store) -> list[Entry]:
+    """Every entry in the `store` of the project in the folder `root`, oldest first."""
+    migrate(root, store)
+    return store.entries()
+
+
+def stored_decision(root: Path, store: Store, prefix: str) -> Decision | None:
+    """The decision whose id starts with `prefix`. Held-out text that it was made with is left out unless asked for.
 
     Args:
-        model: Only the decisions on candidates with this name. `*` matches any text.
-        last: Keep only this many of the newest.
-        config: The config file, if it is not slmgate.yaml in this folder or above.
-
-    Example:
-        >>> _ = slmgate.gate("next")
-        >>> len(slmgate.decisions(model="next").decisions)
-        1
+        root: The project's folder.
+        store: Its store.
+        prefix: The start of the id.
     """
-    with Store(load_config(config).store_folder) as store:
-        found = [entry for entry in entries(store) if matches(entry.candidate, model or "*")]
-    return DecisionList(decisions=found[-last:] if last else found)
-
-
-def entries(store: Store, candidate: Model | None = None) -> list[Entry]:
-    """The entries of one candidate, or of all, oldest first."""
-    import_decisions(store)
-    return store.entries(fingerprints(candidate) if candidate else None)
-
-
-def stored_decision(store: Store, prefix: str, *, show_heldout: bool = False) -> Decision | None:
-    """The decision whose id starts with `prefix`. Held-out text that it was made with is left out unless asked for."""
-    import_decisions(store)
+    migrate(root, store)
     decision = store.find_decision(prefix)
-    if decision is None or show_heldout:
+    if decision is None or is_revealed():
         return decision
-    entry = next(entry for entry in store.entries() if entry.id == decision.id)
-    if not entry.shows_heldout:
+    if not any(entry.id == decision.id and entry.shows_heldout for entry in store.entries()):
         return decision
     shown = [change for change in decision.changed if not change.heldout]
     return replace(
         decision,
+        reasons=[reason for reason in decision.reasons if reason.rule != HELDOUT_CAUSE],
         changed=shown,
         heldout_changed=len(decision.changed) - len(shown),
         explanations=[],

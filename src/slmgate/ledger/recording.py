@@ -1,206 +1,265 @@
 """Makes a decision in the light of the earlier ones, and adds it to the ledger."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from slmgate.config.policy import Policy
+from slmgate.config.policy import LIST_KEYS
 from slmgate.data.variants import originals
-from slmgate.gating.decide import decide, sides_of
+from slmgate.errors import SlmgateError
+from slmgate.gating.check import Check
+from slmgate.gating.comparison import Comparison
+from slmgate.gating.decide import Checklist, comparisons_for
 from slmgate.gating.evidence import Evidence
-from slmgate.gating.pairs import Pair
-from slmgate.gating.waivers import finding_key
-from slmgate.gating.wording import count
-from slmgate.ledger.drift import changed_baseline, drift
-from slmgate.ledger.fingerprints import declared_address, fingerprint, fingerprints, policy_hash, scorers_of, terms_of
-from slmgate.ledger.lock import read_lock
-from slmgate.ledger.reading import entries
-from slmgate.ledger.standing import DEVICE_COMMANDS, Refusal, same_baseline, same_prompts, standing_refusals
-from slmgate.ledger.waivers import read_waivers, waivers_for
-from slmgate.records import OVERALL, SCORE, Manifest, digest
+from slmgate.gating.past import dataset_of, failing_outputs, with_waiver
+from slmgate.gating.scope import Release
+from slmgate.heldout import is_revealed
+from slmgate.ledger.baseline import has_baseline
+from slmgate.ledger.files import add_failures, file_name
+from slmgate.ledger.fingerprints import declared_address, fingerprint, log_entry_of, scorers_of, terms_of, training_mark
+from slmgate.ledger.history import ModelRecord, Promptings
+from slmgate.ledger.next_steps import NextSteps
+from slmgate.records import OVERALL, SCORE, digest
+from slmgate.results.checklist import Requirement
 from slmgate.results.decision import Decision, Reason
-from slmgate.results.ledger import Entry, GatedTask
+from slmgate.results.ledger import Entry, Failure, Failures, GatedTask
 from slmgate.runs.model import Model
-from slmgate.runs.project import Project
 from slmgate.runs.running import now
 from slmgate.runs.tasks import Task
+from slmgate.runs.workspace import Workspace
+from slmgate.wording import count
 
 
-def record(
-    project: Project,
-    command: str,
-    baseline: Model,
-    candidate: Model,
-    evidence: Evidence,
-    policy: Policy,
-    *,
-    tasks: Sequence[Task] = (),
-    terms: object = None,
-    drawn_from: tuple[int, str] | None = None,
-    show_heldout: bool = False,
-) -> Decision:
-    """Decides with the candidate's waivers and standing blocks, and stores the decision.
+class Hearing:
+    """One candidate against one baseline, with all that the ledger holds on them.
 
     Args:
-        project: The project whose ledger gets it.
-        command: The command that decides, such as "gate". Only the same command can lift one of its blocks.
+        project: The project whose ledger it is.
+        checks: The checks.
+        release: What they name their requirements from.
         baseline: The baseline.
         candidate: The candidate.
-        evidence: What the checks have gathered. Its sides need a manifest for each task.
-        policy: The general policy, with what the command line added.
-        tasks: The tasks that were run, where they are the project's. They let `promote` see later edits.
-        terms: What else the decision is judged by, such as budgets. Changing it counts as changing the policy.
-        drawn_from: For a test that is valid wherever it stops, the number and the hash of the examples that it
-            could have used. They count as its dataset, however few of them it needed.
-        show_heldout: Whether the decision may quote held-out examples.
+        tasks: The tasks that will be run. They let `status` see later edits.
     """
-    lock = read_lock(project)
-    # The source of a run id or a pack is its first run.
-    is_promoted = lock and (lock.fingerprint in fingerprints(baseline) or baseline.spec.source in lock.runs)
-    by_name = {task.name: task for task in tasks}
-    pairs = {pair.task: pair for pair in evidence.main_pairs}
-    old, new = sides_of(evidence)
-    entry = Entry(
-        id="",
-        time=now(),
-        command=command,
-        decision="inconclusive",
-        candidate=candidate.name,
-        baseline=baseline.name,
-        candidate_fingerprint=fingerprint(candidate),
-        baseline_fingerprint=lock.fingerprint if lock and is_promoted else fingerprint(baseline),
-        tasks={
-            name: _gated(project, command, by_name.get(name), manifest, old.manifests.get(name), pairs.get(name), terms)
-            for name, manifest in new.manifests.items()
-        },
-        flags=digest([policy.critical, [pair.blocking for pair in evidence.main_pairs if pair.blocking][:1]])[:16],
-        address=declared_address(candidate),
-    )
-    if drawn_from is not None:
-        whole = partial(
-            replace, n=drawn_from[0], dataset_sha256=drawn_from[1], whole=True, shortened=False, heldout=False
+
+    def __init__(
+        self,
+        project: Workspace,
+        checks: Sequence[type[Check]],
+        release: Release,
+        baseline: Model,
+        candidate: Model,
+        tasks: Sequence[Task] = (),
+    ) -> None:
+        self.project, self.baseline, self.candidate = project, baseline, candidate
+        self._checks, self._release, self._tasks = checks, release, {task.name: task for task in tasks}
+
+    def again(self) -> "Hearing":
+        """The same hearing with the ledger read anew, for a decision that is made long after it began."""
+        return Hearing(
+            self.project, self._checks, self._release, self.baseline, self.candidate, [*self._tasks.values()]
         )
-        entry = replace(entry, tasks={name: whole(gated) for name, gated in entry.tasks.items()})
-    findings = [*_carried_over(entry, entries(project.store, candidate))]
-    for pair in evidence.pairs:
-        if lock and command == "gate" and pair.role == "task" and not pair.stopped_early:
-            findings += drift(project, lock, by_name[pair.task], pair)
-            if is_promoted and baseline.identity.pinned != "verified":
-                findings += changed_baseline(project, lock, by_name[pair.task], pair)
-    evidence += Evidence(findings=findings) + _heldout_tries(project, entry)
-    waivers = waivers_for(entry, read_waivers(project.config.root))
-    decision = replace(decide(evidence, policy, waivers=waivers, show_heldout=show_heldout), command=command)
-    decision = replace(decision, id=digest([decision, entry.candidate_fingerprint, show_heldout])[:16])
-    project.store.add_decision(_completed(entry, decision, show_heldout), decision)
-    return decision
 
+    @cached_property
+    def history(self) -> ModelRecord:
+        return ModelRecord(self.project, self.candidate)
 
-def _gated(
-    project: Project,
-    command: str,
-    task: Task | None,
-    new: Manifest,
-    old: Manifest | None,
-    pair: Pair | None,
-    terms: object,
-) -> GatedTask:
-    selection = new.selection
-    gated = GatedTask(
-        run=new.run_id,
-        baseline_run=old.run_id if old else None,
-        dataset_sha256=new.dataset_sha256,
-        split=selection.split,
-        n=len(originals(pair.candidate.outcomes)) if pair else selection.n,
-        prompting=new.prompting.sha256,
-        baseline_prompting=old.prompting.sha256 if old else None,
-        scorers=scorers_of(new.scorers),
-        terms=digest([pair and replace(pair.policy, seed=0), terms])[:16],
-        work=None,
-        whole=selection.limit is None,
-    )
-    if task is None:
+    @cached_property
+    def _baseline_fingerprint(self) -> str:
+        lock = self.history.lock  # The source of a run id or a pack is its first run.
+        return lock.fingerprint if lock and self.baseline.spec.source in lock.runs else fingerprint(self.baseline)
+
+    @cached_property
+    def _promptings(self) -> Promptings:
+        sides = (self.baseline, self.candidate)
+        return {name: (sides[0].prompting(t).sha256, sides[1].prompting(t).sha256) for name, t in self._tasks.items()}
+
+    @cached_property
+    def checklist(self) -> Checklist:
+        past = self.history.past(self._baseline_fingerprint, self._promptings, self._is_own)
+        return Checklist(self._checks, self._release, past)
+
+    def _is_own(self, failure: Failure) -> bool:
+        """Whether this comparison can test a failure again."""
+        check = next((check for check in self._checks if check.name == failure.requirement.check), None)
+        return failure.baseline_fingerprint in (None, self._baseline_fingerprint) or not (
+            check and check.needs_baseline
+        )
+
+    def record(
+        self,
+        command: str,
+        evidence: Evidence,
+        *,
+        any_baseline: bool = False,
+        traffic: str | None = None,
+        target: str | None = None,
+    ) -> Decision:
+        """Decides, and stores the decision and its failures.
+
+        Args:
+            command: The command that decides, such as "gate".
+            evidence: What it has gathered. Its runs need manifests.
+            any_baseline: Whether its failures stand whatever the project's baseline is.
+            traffic: The log that the evidence is from, if it is not from the tasks' own examples.
+            target: The listed target that the candidate ran on.
+        """
+        entry = Entry(
+            id="",
+            time=now(),
+            command=command,
+            decision="inconclusive",
+            candidate=self.candidate.name,
+            baseline=self.baseline.name,
+            candidate_fingerprint=self.history.fingerprint,
+            baseline_fingerprint=self._baseline_fingerprint,
+            tasks={one.task: self._gated(one, traffic) for one in evidence.main},
+            address=declared_address(self.candidate),
+            training=training_mark(self._release.training_data),
+            target=self.history.targets[target] if target else None,
+        )
+        tries, notes = _heldout_tries(self.project, entry)
+        decision, found = self.checklist.judge(evidence + Evidence(facts=[*notes, *self._reminders()]))
+        decision = replace(decision, command=command, heldout_tries=tries)
+        decision_id = digest([decision, entry.candidate_fingerprint, is_revealed()])[:16]
+        found = [replace(one, decision=decision_id) if one.tested else one for one in found]
+        entry = _completed(replace(entry, id=decision_id, requirements=found), decision)
+
+        steps = NextSteps(self.project, self.checklist, self.candidate, [entry], has_baseline(self.project))
+        listed = (
+            replace(one, decision=one.decision or decision_id) if one.tested else one for one in decision.requirements
+        )
+        requirements, status = list(map(steps.add_to, listed)), steps.on_the_model("status")
+        decision = replace(decision, id=decision_id, requirements=requirements, status_command=status)
+        store, failures = self.project.store, self._failures(entry, evidence, any_baseline)
+        with store.transaction():
+            store.add_decision(entry, decision)
+            if failures.failures or failures.lifted:
+                add_failures(
+                    self.project.config.root, store, self.history.weights, file_name(entry.time, failures), failures
+                )
+        return decision
+
+    def _reminders(self) -> Iterator[Reason]:
+        """The failures against other models that `promote` will hold against this one."""
+        history = self.history
+        for failure in history.past(None, self._promptings, history.stands_against_any).standing:
+            earlier = with_waiver(failure.requirement, history.waivers(failure.baseline_fingerprint, self._promptings))
+            if not (self._is_own(failure) or earlier.waiver):
+                message = (
+                    f"An earlier failure (decision {earlier.decision}) still stands, so `promote` will refuse this "
+                    f"model. It found: {earlier.message}"
+                )
+                yield Reason(
+                    level="warn", rule=earlier.rules[0], task=earlier.task, message=message, standing=earlier.decision
+                )
+
+    def _failures(self, entry: Entry, evidence: Evidence, any_baseline: bool) -> Failures:
+        standing = {failure.id: failure for failure in self.checklist.past.standing}
+        failed = [
+            self._failure(entry, one, evidence, any_baseline) for one in entry.requirements if one.state == "failed"
+        ]
+        known = {_content(failure) for failure in standing.values()}
+        # Evidence under a flag or a looser bound lifts a failure only for as long as it counts itself.
+        is_plain = not (
+            self.project.config.overrides.keys() - LIST_KEYS or any(t.overridden for t in entry.tasks.values())
+        )
+        lifted = [id for one in entry.requirements for id in one.lifts if standing[id].requirement.bound == one.bound]
+        return Failures(
+            failures=[one for one in failed if _content(one) not in known], lifted=lifted if is_plain else []
+        )
+
+    def _failure(self, entry: Entry, requirement: Requirement, evidence: Evidence, any_baseline: bool) -> Failure:
+        comparisons = comparisons_for(requirement, evidence)
+        on_outputs = self.checklist.by_name[requirement.check].rests_on_outputs
+        failure = Failure(
+            id="",
+            requirement=requirement,
+            model=entry.candidate,
+            time=entry.time,
+            fingerprint=entry.candidate_fingerprint,
+            baseline_fingerprint=entry.baseline_fingerprint,
+            any_baseline=any_baseline,
+            promptings={task: both for task, both in self._promptings.items() if requirement.task in (None, task)},
+            dataset=dataset_of(comparisons),
+            outputs=failing_outputs(requirement, comparisons) if on_outputs else "",
+            target=entry.target,
+        )
+        return replace(failure, id=digest(failure)[:16])
+
+    def _gated(self, comparison: Comparison, traffic: str | None) -> GatedTask:
+        old, new, task = comparison.baseline.manifest, comparison.candidate.manifest, self._tasks.get(comparison.task)
+        assert old and new
+        gated = GatedTask(
+            run=new.run_id,
+            baseline_run=old.run_id,
+            dataset_sha256=new.dataset_sha256,
+            split=new.selection.split,
+            n=len(originals(comparison.candidate.outcomes)),
+            prompting=new.prompting.sha256,
+            baseline_prompting=old.prompting.sha256,
+            scorers=scorers_of(new.scorers),
+            terms=None,
+            work=None,
+            heldout=any(outcome.example.split == "heldout" for outcome in comparison.candidate.outcomes),
+            traffic=traffic,
+        )
+        if task is None:
+            return gated
+        config, options = self.project.config, self.project.options
+        is_named = task.name in config.tasks and (options.get("task") is not None or options.get("data") is None)
+        gated = replace(
+            gated,
+            terms=terms_of(task),
+            work={"task": task.name} if is_named else _data_options(self.project),
+            overridden=is_named and any(options.get(flag) is not None for flag in ("data", "scorer", "max_tokens")),
+        )
+        if traffic is None:
+            return gated
+        gated = replace(gated, dataset_sha256=task.dataset.sha256, scorers=None)
+        if is_named and config.place.path(task.spec.data).resolve() == Path(traffic).resolve():
+            return replace(gated, log_entry=log_entry_of(config, task.name, self.candidate))
+        with suppress(SlmgateError):
+            return replace(gated, scorers=scorers_of(self.project.scoring(task).manifest())) if is_named else gated
         return gated
-    options = project.options
-    configured = options.get("task") is not None or options.get("data") is None
-    available = sum(task.split in ("all", example.split) for example in task.dataset.examples)
-    stopped = selection.n < len(task.examples)
-    whole = not stopped and (task.limit is None or task.limit >= available)
-    suite_limit = project.suite.limit if project.suite else None
-    return replace(
-        gated,
-        terms=terms_of(task, terms),
-        policy=policy_hash(project.config, command, task),
-        work={"task": task.name} if configured else _data_options(project),
-        overridden=configured and any(options.get(flag) is not None for flag in ("data", "scorer", "max_tokens")),
-        whole=whole,
-        shortened=stopped or not (whole or (suite_limit and (task.limit or 0) >= suite_limit)),
-        smoke=task.spec.smoke,
-        heldout=any(example.split == "heldout" for example in task.examples),
-    )
 
 
-def _data_options(project: Project) -> dict[str, Any] | None:
+def _content(failure: Failure) -> str:
+    """Equal for two failures that say the same, whenever they were found."""
+    requirement = replace(failure.requirement, decision=None, message="")
+    return digest(replace(failure, id="", time="", model="", requirement=requirement))
+
+
+def _data_options(project: Workspace) -> dict[str, Any] | None:
     """What makes the same task of a file again. Values that were passed from Python cannot be stored."""
     data, scorer = project.options.get("data"), project.options.get("scorer")
-    if not (isinstance(data, str | Path) and isinstance(scorer, str | None)):
+    if not (isinstance(data, str | Path) and isinstance(scorer, str | None)) or data in project.config.values:
         return None
     reference = str(Path(data).absolute() if Path(data).exists() else data)
     return {"data": reference, "scorer": scorer, "max_tokens": project.options.get("max_tokens")}
 
 
-def _carried_over(entry: Entry, earlier: list[Entry]) -> list[Reason]:
-    """The earlier blocks that this decision cannot lift. They block it if it is only another try at the same test."""
-    carried = {}
-    for refusal in standing_refusals([*earlier, entry]):
-        if refusal.reason.level == "block":
-            for reason in _reminder(entry, refusal):
-                if reason.level == "block" or finding_key(reason) not in carried:
-                    carried[finding_key(reason)] = reason
-    return list(carried.values())
-
-
-def _reminder(entry: Entry, refusal: Refusal) -> Iterator[Reason]:
-    old, reason = refusal
-    shared = refusal.tasks.keys() & entry.tasks.keys()
-    same_test = shared and old.command == entry.command and same_baseline(entry, old) and same_prompts(entry, refusal)
-    if not (same_test or (old.command in DEVICE_COMMANDS and entry.command not in DEVICE_COMMANDS)):
-        return
-    alike = all(
-        (entry.tasks[name].split, entry.tasks[name].overridden) == (old.tasks[name].split, old.tasks[name].overridden)
-        for name in shared
-    )
-    message = (
-        f"An earlier block by `{old.command}` (decision {old.id}) still stands, so `promote` will refuse this model. "
-        f"More or corrected examples, a changed policy or `slmgate waive` can lift it. It found: {reason.message}"
-    )
-    another_try = same_test and alike and entry.flags == old.flags and shared == refusal.tasks.keys()
-    yield replace(reason, level="block" if another_try else "warn", message=message, standing=old.id)
-
-
-def _heldout_tries(project: Project, entry: Entry) -> Evidence:
+def _heldout_tries(project: Workspace, entry: Entry) -> tuple[int | None, list[Reason]]:
     """Each candidate that is tried on a held-out split makes it less held out."""
-    if not (names := [name for name, task in entry.tasks.items() if task.heldout]):
-        return Evidence()
+    if (name := next((name for name, task in entry.tasks.items() if task.heldout), None)) is None:
+        return None, []
 
     def tried(one: Entry) -> set[tuple[str, str | None]]:
-        return {
-            (one.candidate_fingerprint, t.prompting) for name, t in one.tasks.items() if name == names[0] and t.heldout
-        }
+        return {(one.candidate_fingerprint, t.prompting) for own, t in one.tasks.items() if own == name and t.heldout}
 
-    others = set().union(*map(tried, entries(project.store))) - tried(entry)
+    others = set().union(*map(tried, project.store.entries())) - tried(entry)
     message = (
-        f"{count(len(others), 'other candidate')} had been tried on the held-out split of {names[0]} before this one. "
+        f"{name}: {count(len(others), 'other candidate')} had been tried on the held-out split before this one. "
         "Each further candidate makes it more likely that a pass is luck."
     )
-    notes = [Reason(level="note", rule="heldout-tries", task=names[0], message=message)] if others else []
-    return Evidence(findings=notes, figures={"heldout_tries": len(others)})
+    return len(others), [Reason(level="note", rule="heldout-tries", task=name, message=message)] if others else []
 
 
-def _completed(entry: Entry, decision: Decision, show_heldout: bool) -> Entry:
-    assert decision.id
+def _completed(entry: Entry, decision: Decision) -> Entry:
     rows = {row.task: row for row in decision.rows if (row.metric, row.slice) == (SCORE, OVERALL)}
     scored = {
         name: replace(task, score=rows[name].candidate, baseline_score=rows[name].baseline)
@@ -209,12 +268,10 @@ def _completed(entry: Entry, decision: Decision, show_heldout: bool) -> Entry:
     }
     return replace(
         entry,
-        id=decision.id,
         decision=decision.decision,
         tasks=entry.tasks | scored,
-        reasons=[reason for reason in decision.reasons if reason.level != "note"],
+        reasons=[replace(reason, examples=()) for reason in decision.reasons if reason.level != "note"],
         open_drop=decision.open_drop,
         proven=decision.proven,
-        stopped=decision.stopped is not None,
-        shows_heldout=show_heldout and any(task.heldout for task in entry.tasks.values()),
+        shows_heldout=is_revealed() and any(task.heldout for task in entry.tasks.values()),
     )

@@ -1,104 +1,120 @@
-"""`waive`: accepts one regression of one candidate, on the record."""
+"""Settles one requirement of one candidate, on the record."""
 
-from pathlib import Path
+import shlex
+from collections.abc import Sequence
 
-from slmgate.config.arguments import verb
 from slmgate.errors import UsageError
-from slmgate.gating.waivers import finding_key
-from slmgate.ledger.candidate import Candidate
-from slmgate.ledger.promote import editing
-from slmgate.ledger.standing import Refusal
-from slmgate.ledger.waivers import add_waiver, prompting_in
+from slmgate.gating.past import ROUNDING, UNTESTED
+from slmgate.ledger.files import add_waiver
+from slmgate.ledger.status import Candidate, Sourced
+from slmgate.results.checklist import Requirement
+from slmgate.results.decision import Reason
 from slmgate.results.waiver import Waiver
-from slmgate.runs.options import ModelLike, RunOptions
-from slmgate.runs.project import Project
 from slmgate.runs.running import now
 
+_FLAGS = ("check", "task", "metric", "slice")
 
-@verb
-def waive(
-    model: ModelLike,
-    *,
-    reason: str,
-    by: str,
-    slice: str | None = None,
-    rule: str | None = None,
-    task: str | None = None,
-    metric: str | None = None,
-    config: str | Path | None = None,
-) -> Waiver:
-    """Turns one standing block into a warning, and records why in slmgate.waivers.json.
 
-    The waiver holds for this model against this baseline, and only up to the drop that was seen.
+def waive_one(candidate: Candidate, wanted: dict[str, str | None], reason: str, by: str) -> Waiver:
+    """Records a waiver.
 
     Args:
-        model: The blocked model, as it was given to `gate`. A function needs a version.
-        reason: Why the team accepts the regression.
+        candidate: The model.
+        wanted: The `check`, `rule`, `task`, `metric` and `slice` of the requirement, as far as they were given.
+        reason: Why the team accepts it.
         by: Who accepts it.
-        slice: The slice of the block. Give this, `rule` or both.
-        rule: The rule that blocks, such as "floor".
-        task: The task of the block, if several fit.
-        metric: The metric of the block, if several fit.
-        config: The config file, if it is not slmgate.yaml in this folder or above.
-
-    Example:
-        >>> slmgate.gate("next").passed
-        False
-        >>> _ = slmgate.waive("next", slice="overall", reason="We no longer serve these requests.", by="release team")
-        >>> slmgate.gate("next").decision
-        'warn'
     """
+    waiver = _waiver(candidate, _chosen(candidate, wanted), reason, by)
+    add_waiver(candidate.project.config.root, waiver)
+    return waiver
+
+
+def waive_seen(candidate: Candidate, blocks: Sequence[Reason], reason: str, by: str) -> list[Waiver]:
+    """Records waivers for what a person saw in a decision: all of them, or none if any failure has grown since.
+
+    Args:
+        candidate: The model.
+        blocks: The findings. Those whose requirement is settled by now are left out.
+        reason: Why the team accepts them.
+        by: Who accepts them.
+    """
+    waivers = []
+    for item in candidate.items:
+        now = item.requirement
+        seen = [block for block in blocks if is_about(block, now)]
+        if seen and now.state == "failed":
+            has_grown = (now.amount or 0) > max(block.amount or 0 for block in seen) + ROUNDING
+            if has_grown or not set(now.examples) <= {id for block in seen for id in block.examples}:
+                raise UsageError(f"Nothing was waived, because this failure is larger than you saw: {now.message}")
+            waivers.append(_waiver(candidate, item, reason, by))
+    if not waivers:
+        raise UsageError(f"None of these blocks stands against {candidate.model.name} now. See its status.")
+    for waiver in waivers:
+        add_waiver(candidate.project.config.root, waiver)
+    return waivers
+
+
+def is_about(block: Reason, other: Requirement | Waiver) -> bool:
+    """Whether a `block` and this `other` name one requirement. An earlier release's block names only its rule."""
+    same_check = block.check == other.check if block.check else block.rule in other.rules
+    return same_check and (block.task, block.metric, block.slice) == (other.task, other.metric, other.slice)
+
+
+def _waiver(candidate: Candidate, item: Sourced, reason: str, by: str) -> Waiver:
     if not (reason.strip() and by.strip()):
         raise UsageError("A waiver needs a --reason, and a name in --by.")
-    if slice is None and rule is None:
-        raise UsageError("Say which block to waive, with --slice or --rule.")
-    options: RunOptions = {"config": config, "allow_unpinned": True, "resume": True}
-    with Project(options) as project, editing(project):
-        candidate = Candidate(project, project.model(model))
-        entry, found = _chosen(candidate, {"slice": slice, "rule": rule, "task": task, "metric": metric})
-        waiver = Waiver(
-            model=candidate.model.name,
-            rule=found.rule,
-            task=found.task,
-            metric=found.metric,
-            slice=found.slice,
-            drop=found.amount,
-            examples=found.examples,
-            reason=reason.strip(),
-            by=by.strip(),
-            time=now(),
-            decision=entry.id,
-            fingerprint=entry.candidate_fingerprint,
-            prompting=prompting_in(entry, found.task),
-            baseline_fingerprint=entry.baseline_fingerprint,
-        )
-        add_waiver(project.config.root, waiver)
-        return waiver
+    found, entry, failure = item
+    baseline = failure or entry
+    prompting = candidate.promptings.get(found.task or "", (None, None))[1]
+    rules = found.rules or (UNTESTED,)
+    return Waiver(
+        model=candidate.model.name,
+        check=found.check,
+        state="failed" if found.state == "failed" else "open",
+        rule=rules[0],
+        rules=rules,
+        task=found.task,
+        metric=found.metric,
+        slice=found.slice,
+        drop=found.amount,
+        examples=found.examples,
+        reason=reason.strip(),
+        by=by.strip(),
+        time=now(),
+        decision=found.decision,
+        fingerprint=candidate.history.fingerprint,
+        prompting=prompting or (failure and failure.promptings.get(found.task or "", (None, None))[1]) or None,
+        baseline_fingerprint=baseline.baseline_fingerprint if baseline and found.tested else candidate.latest_baseline,
+    )
 
 
-def _chosen(candidate: Candidate, wanted: dict[str, str | None]) -> Refusal:
-    """The one standing block that fits. Of several reports of it, the one with the largest drop."""
+def _chosen(candidate: Candidate, wanted: dict[str, str | None]) -> Sourced:
+    """The one failed requirement that fits or, if its check or rule was named, the one open requirement."""
     name = candidate.model.name
-    blocks = [refusal for refusal in candidate.refusals if refusal.reason.level == "block"]
-    if not blocks:
+    unsettled = [item for item in candidate.items if not item.requirement.is_settled]
+    if not (unsettled and (candidate.entries or candidate.history.failures)):
         raise UsageError(f"No block stands against {name}, as it is now, so there is nothing to waive.")
-    fitting = [one for one in blocks if all(value in (None, getattr(one.reason, key)) for key, value in wanted.items())]
-    if len({finding_key(one.reason) for one in fitting}) != 1:
-        problem = "Several blocks fit, and a waiver is for one" if fitting else f"No block against {name} fits"
-        listed = "".join(dict.fromkeys(f"\n  {_flags(one)}" for one in fitting or blocks))
-        raise UsageError(f"{problem}. Choose from:{listed}")
-    chosen = max(reversed(fitting), key=lambda one: (one.reason.amount or 0, len(one.reason.examples)))
-    completed = any(one.command == chosen.entry.command and not one.stopped for one in candidate.entries)
-    if chosen.entry.stopped and not completed:
-        remedy = (
-            "Gate it on its other tasks first, with --task."
-            if all(task.smoke for task in chosen.entry.tasks.values())
-            else "Complete it first, without --early-stop or --early-pass."
+    blocks = [item for item in unsettled if item.requirement.state == "failed"]
+    fitting = [item for item in unsettled if _fits(item.requirement, wanted)]
+    fitting = [item for item in fitting if item in blocks] or (fitting if wanted["check"] or wanted["rule"] else [])
+    # What was left out is not part of the name, so `--check collapse` alone is the requirement with no slice.
+    exact = [
+        item for item in fitting if all(getattr(item.requirement, key) == wanted[key] for key in ("metric", "slice"))
+    ]
+    if len(chosen := exact or fitting) != 1:
+        problem = "Several requirements fit, and a waiver is for one" if fitting else f"No block against {name} fits"
+        listed = "".join(
+            f"\n  {_flags(item.requirement)}  ({item.requirement.state})" for item in chosen or blocks or unsettled
         )
-        raise UsageError(f"The gate of {name} stopped before its end, so the full damage is unknown. {remedy}")
-    return chosen
+        raise UsageError(f"{problem}. Choose from:{listed}")
+    return chosen[0]
 
 
-def _flags(refusal: Refusal) -> str:
-    values = {key: getattr(refusal.reason, key) for key in ("rule", "task", "metric", "slice")}
-    return " ".join(f"--{key} {value}" for key, value in values.items() if value)
+def _fits(requirement: Requirement, wanted: dict[str, str | None]) -> bool:
+    has_rule = wanted["rule"] in (None, requirement.check, *requirement.rules)
+    return has_rule and all(wanted[key] in (None, getattr(requirement, key)) for key in _FLAGS)
+
+
+def _flags(requirement: Requirement) -> str:
+    values = {key: getattr(requirement, key) for key in _FLAGS}
+    return " ".join(f"--{key} {shlex.quote(value)}" for key, value in values.items() if value)

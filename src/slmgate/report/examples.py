@@ -2,15 +2,20 @@
 
 import base64
 import gzip
+from collections.abc import Collection, Iterator
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import msgspec
+import regex
 from msgspec import Struct
+from rapidfuzz.distance import Indel
 
+from slmgate.files.images import thumbnails
 from slmgate.records import as_text
 from slmgate.report import selection, wording
-from slmgate.report.differences import mark_differences
-from slmgate.results.decision import Change, Decision
+from slmgate.report.document import Examples
+from slmgate.results.decision import Change
 
 # Base64 adds a third to the compressed size, and the uncompressed size decides how fast the page opens.
 _MOST_PACKED_BYTES = 6 * 10**6
@@ -19,6 +24,17 @@ _MOST_CARDS = 50_000
 _TEXT_LENGTHS = (16_000, 2_000, 800, 400, 200)
 # The first examples that a reviewer sees are never shortened, however many there are.
 _WHOLE_CARDS = 100
+_THUMBNAILS_A_CARD = 3  # Only those first cards have any.
+
+# Chinese and Japanese have no spaces between words, so each of their characters is a token.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_TOKEN = regex.compile(rf"[^\W{_UNSPACED}]+(?:[.,]\d+)*|\s+|.")
+_CHARACTER = regex.compile(r"\X")
+_LEAST_SIMILARITY = 0.7
+_MOST_PIECES = 7
+
+Piece = tuple[bool, str, str]
+"""Whether the two sides differ here, and the text of each."""
 
 
 class Reply(Struct):
@@ -36,11 +52,13 @@ class Card(Struct):
     id: str
     direction: str
     slices: list[str]
+    classes: list[str]
     losses: dict[str, bool]
     input: str
     expected: str
     baseline: Reply
     candidate: Reply
+    images: list[str] = []
 
 
 class Deck(NamedTuple):
@@ -51,10 +69,10 @@ class Deck(NamedTuple):
     cut_at: int | None
 
 
-def pack_examples(decision: Decision) -> Deck:
+def pack_examples(examples: Examples) -> Deck:
     """Shortens long texts until the examples fit. Only then does it drop the least important examples."""
-    changes = selection.notable_changes(decision)[:_MOST_CARDS]
-    inverted = selection.inverted_metrics(decision)
+    changes = examples.entries[:_MOST_CARDS]
+    inverted = examples.inverted
     sizes = [[len(text) for text in _texts(change)] for change in changes]
     lengths = [
         length
@@ -62,6 +80,8 @@ def pack_examples(decision: Decision) -> Deck:
         if sum(min(size, length) for texts in sizes for size in texts) < _MOST_UNPACKED_BYTES
     ]
     first = [_card(change, inverted, _TEXT_LENGTHS[0]) for change in changes[:_WHOLE_CARDS]]
+    for card, change in zip(first, changes, strict=False):
+        card.images = list(islice(thumbnails(change.input or ""), _THUMBNAILS_A_CARD))
     for length in lengths or _TEXT_LENGTHS[-1:]:
         cards = first + [_card(change, inverted, length) for change in changes[_WHOLE_CARDS:]]
         if len(packed := _compress(cards)) <= _MOST_PACKED_BYTES:
@@ -80,10 +100,10 @@ def _compress(cards: list[Card]) -> bytes:
 def _texts(change: Change) -> list[str]:
     """The input, the expected answer and the two outputs."""
     expected = "" if change.expected is None else as_text(change.expected)
-    return [wording.question(change), expected, wording.output(change.baseline), wording.output(change.candidate)]
+    return [wording.asked(change.input), expected, wording.output(change.baseline), wording.output(change.candidate)]
 
 
-def _card(change: Change, inverted: set[tuple[str, str]], length: int) -> Card:
+def _card(change: Change, inverted: Collection[tuple[str, str]], length: int) -> Card:
     def fit(text: str) -> str:
         return wording.visible(wording.cut(text, length).replace("\r\n", "\n"))
 
@@ -94,9 +114,48 @@ def _card(change: Change, inverted: set[tuple[str, str]], length: int) -> Card:
         id=fit(change.id),
         direction=selection.direction(change, inverted),
         slices=[wording.visible(name) for name in change.slices],
+        classes=[wording.visible(name) for name in change.classes],
         losses={wording.visible(metric): lost for metric, lost in selection.losses(change, inverted).items()},
         input=fit(wording.without_middle(question, length)),
         expected=fit(expected),
         baseline=Reply(wording.score(change.baseline), before, fit(wording.remark(change.baseline))),
         candidate=Reply(wording.score(change.candidate), after, fit(wording.remark(change.candidate))),
     )
+
+
+def mark_differences(first: str, second: str) -> tuple[list[str], list[str]]:
+    """Each text as parts that alternate between what both texts share and what is its own.
+
+    Whole words are marked, unless they are so alike that a reader would have to search for the difference.
+    """
+    parts: tuple[list[str], list[str]] = ([""], [""])
+    for words in _pieces(_TOKEN.findall(first), _TOKEN.findall(second)):
+        for differs, *texts in _by_character(words):
+            for side, text in zip(parts, texts, strict=True):
+                if text:
+                    _extend(side, text, own=differs)
+    return parts
+
+
+def _pieces(first: list[str], second: list[str]) -> Iterator[Piece]:
+    for differs, group in groupby(Indel.opcodes(first, second).as_list(), key=lambda step: step[0] != "equal"):
+        steps = list(group)
+        yield differs, "".join(first[steps[0][1] : steps[-1][2]]), "".join(second[steps[0][3] : steps[-1][4]])
+
+
+def _by_character(words: Piece) -> list[Piece]:
+    differs, first, second = words
+    if not differs or Indel.normalized_similarity(first, second) < _LEAST_SIMILARITY:
+        return [words]
+    characters = list(_pieces(_CHARACTER.findall(first), _CHARACTER.findall(second)))
+    return characters if len(characters) <= _MOST_PIECES else [words]
+
+
+def _extend(parts: list[str], text: str, *, own: bool) -> None:
+    """A lone space between two changed words is marked with them."""
+    if own and len(parts) % 2 and len(parts) > 1 and parts[-1] == " ":
+        text = parts.pop() + text
+    if own == (len(parts) % 2 == 0):
+        parts[-1] += text
+    else:
+        parts.append(text)

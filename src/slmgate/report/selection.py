@@ -1,14 +1,14 @@
-"""Which rows and examples a short report shows, and the axis that intervals are drawn on."""
+"""Which rows and examples matter most, and the axis that intervals are drawn on."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from slmgate.records import OVERALL, SCORE
-from slmgate.results.decision import Change, Decision, Explanation, Level, Reason, Row
+from slmgate.results.decision import Change, Decision, Level, Reason, Row
 
-_LEVELS = get_args(Level)
+LEVELS = get_args(Level)
 _DROPS = ("regressed", "small-slice-drop", "minor-regression", "possible-regression")
 _ONE_SIDED_LEVEL = 0.025
 
@@ -19,11 +19,6 @@ def key(item: Row | Reason) -> RowKey:
     return item.task, item.metric, item.slice
 
 
-def row_levels(decision: Decision) -> dict[RowKey, Level]:
-    """The most serious reason for each row."""
-    return {key(reason): reason.level for reason in reversed(decision.reasons)}
-
-
 def leads(row: Row) -> bool:
     return (row.metric, row.slice) == (SCORE, OVERALL)
 
@@ -32,27 +27,27 @@ def loss(row: Row) -> float:
     return (row.delta or 0.0) * (1 if row.lower_is_better else -1)
 
 
-def standing(row: Row) -> str:
-    """The verdict, or one of two more specific cases.
+def shown_verdict(row: Row) -> str:
+    """The verdict, or a more specific case.
 
     A wide interval around no drop is thin evidence, and a small slice whose drop is significant is no noise.
     """
+    if row.delta is None:
+        return "unknown"
     if row.verdict == "underpowered" and loss(row) > row.max_drop and row.p is not None and row.p < _ONE_SIDED_LEVEL:
-        return "small-slice-drop"
+        # A class's p-value counts its changed examples, which need not move a metric such as its precision far.
+        is_unclear = row.of_class and not row.critical and (row.lo or 0) < 0 < (row.hi or 0)
+        return row.verdict if is_unclear else "small-slice-drop"
     return "thin-evidence" if row.verdict == "possible-regression" and loss(row) <= 0 else row.verdict
 
 
 def has_regressed(row: Row) -> bool:
-    return standing(row) in ("regressed", "small-slice-drop")
+    return shown_verdict(row) in ("regressed", "small-slice-drop")
 
 
 def has_fallen(row: Row) -> bool:
     """Whether there is a significant drop of any size."""
     return has_regressed(row) or row.verdict == "minor-regression"
-
-
-def is_as_grave(reason: Reason, other: Reason) -> bool:
-    return _LEVELS.index(reason.level) <= _LEVELS.index(other.level)
 
 
 def tolerance(row: Row) -> float:
@@ -70,15 +65,27 @@ def by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return dict(tasks)
 
 
-def with_pooled(rows: Iterable[Row], decision: Decision) -> dict[str, list[Row]]:
-    """`by_task`, after the row over all tasks if there is one."""
-    return by_task([decision.pooled, *rows] if decision.pooled else rows)
+def row_levels(reasons: Sequence[Reason]) -> dict[RowKey, Level]:
+    """The level of the most serious of the `reasons` for each row."""
+    return {key(reason): reason.level for reason in reversed(reasons)}
 
 
-def main_rows(decision: Decision) -> list[Row]:
-    """All rows except per-slice rows of detail metrics that the gate does not use."""
-    named = row_levels(decision)
-    return [r for r in decision.rows if r.metric == SCORE or r.slice == OVERALL or r.critical or key(r) in named]
+def is_main(row: Row) -> bool:
+    """All rows are, except per-slice rows of detail metrics that the gate does not use."""
+    return row.metric == SCORE or row.slice == OVERALL or row.critical
+
+
+def by_concern(rows: Iterable[Row], reasons: Sequence[Reason]) -> list[Row]:
+    """What blocks, then each task's overall score, what warns, what is critical, and what moved most."""
+    levels = row_levels(reasons)
+
+    def concern(row: Row) -> tuple[object, ...]:
+        level = levels.get(key(row), "note")
+        fell, still = shown_verdict(row) in _DROPS, says_nothing(row) or not (row.worse or row.better or row.delta)
+        moved = still, not has_fallen(row), not row.critical, not fell, -loss(row)
+        return level != "block", not leads(row), LEVELS.index(level), *moved
+
+    return sorted(rows, key=concern)
 
 
 def says_nothing(row: Row) -> bool:
@@ -87,59 +94,22 @@ def says_nothing(row: Row) -> bool:
     return not (moved or row.critical or leads(row))
 
 
-def by_concern(rows: Iterable[Row], decision: Decision) -> list[Row]:
-    """What blocks, then each task's overall score, what warns, what is critical, and what moved most."""
-    levels = row_levels(decision)
-
-    def concern(row: Row) -> tuple[object, ...]:
-        level = levels.get(key(row), "note")
-        fell, still = standing(row) in _DROPS, says_nothing(row) or not (row.worse or row.better or row.delta)
-        return level != "block", not leads(row), _LEVELS.index(level), still, not row.critical, not fell, -loss(row)
-
-    return sorted(rows, key=concern)
-
-
-def notable_rows(decision: Decision, limit: int) -> list[Row]:
-    """The `limit` most serious main rows, in the decision's order."""
-    rows = main_rows(decision)
-    kept = set(by_concern(rows, decision)[:limit])
-    return [row for row in rows if row in kept]
-
-
-def telling_rows(decision: Decision, limit: int) -> list[Row]:
-    """The notable rows for a short report, without those that say nothing."""
-    named = row_levels(decision)
-    return [row for row in notable_rows(decision, limit) if key(row) in named or not says_nothing(row)]
-
-
-def leading_rows(decision: Decision, limit: int) -> list[Row]:
-    """The overall scores of the `limit` tasks with the most serious reasons."""
-    worst_level = {reason.task: _LEVELS.index(reason.level) for reason in reversed(decision.reasons)}
-    rows = filter(leads, decision.rows)
-    return sorted(rows, key=lambda row: worst_level.get(row.task, len(_LEVELS)))[:limit]
-
-
-def inverted_metrics(decision: Decision) -> set[tuple[str, str]]:
+def inverted_metrics(decision: Decision) -> frozenset[tuple[str, str]]:
     """Each task and metric of which less is better."""
-    return {(row.task, row.metric) for row in decision.rows if row.lower_is_better}
+    return frozenset((row.task, row.metric) for row in decision.rows if row.lower_is_better)
 
 
-def losses(change: Change, inverted: set[tuple[str, str]]) -> dict[str, bool]:
+def losses(change: Change, inverted: Collection[tuple[str, str]]) -> dict[str, bool]:
     """Whether each metric that moved got worse."""
     score = {SCORE: change.worse} if change.baseline.score != change.candidate.score else {}
     return score | {name: (delta > 0) == ((change.task, name) in inverted) for name, delta in change.metrics.items()}
 
 
-def direction(change: Change, inverted: set[tuple[str, str]]) -> Literal["worse", "better", "mixed"]:
+def direction(change: Change, inverted: Collection[tuple[str, str]]) -> Literal["worse", "better", "mixed"]:
     """The score decides. Where it stayed, the other metrics do if they agree."""
     if change.baseline.score == change.candidate.score and len(set(losses(change, inverted).values())) > 1:
         return "mixed"
     return "worse" if change.worse else "better"
-
-
-def notable_explanations(decision: Decision) -> list[Explanation]:
-    """Those about a single field come last, because the field's row already shows the same."""
-    return sorted(decision.explanations, key=lambda explanation: explanation.kind == "field")
 
 
 def notable_changes(decision: Decision) -> list[Change]:
@@ -161,7 +131,7 @@ class Axis(NamedTuple):
     def around(cls, rows: Iterable[Row]) -> "Axis":
         """The axis covers zero, each tolerance and each interval. A tiny slice's wide interval is clipped."""
         rows = list(rows)
-        powered = [row for row in rows if standing(row) != "underpowered"] or rows
+        powered = [row for row in rows if shown_verdict(row) != "underpowered"] or rows
         ends = [end for row in powered for end in (row.lo, row.hi, row.max_drop, -row.max_drop) if end is not None]
         ends += [row.delta for row in rows if row.delta is not None]
         return cls(min([-0.01, *ends]), max([0.01, *ends]))

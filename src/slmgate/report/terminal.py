@@ -1,124 +1,243 @@
-"""A decision in the terminal."""
+"""The terminal: its house style, and a document in it."""
 
+import io
+import sys
+from collections.abc import Iterable, Sequence
+from typing import IO, Any, cast
+
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from slmgate.report import advice, causes, selection, shadow_section, wording
-from slmgate.report.console import STYLES, console, grid, heading, more, plain, table
-from slmgate.report.device_section import show_device
-from slmgate.report.judge_section import show_calibration
+from slmgate.report import selection, wording
+from slmgate.report.ci_logs import defused
+from slmgate.report.document import Block, Document, Forest, Item, Items, Section
+from slmgate.report.document import Table as Tabled
+from slmgate.report.documents import document_of
 from slmgate.report.selection import Axis
-from slmgate.results.decision import Change, Decision, Row
+from slmgate.results.decision import Row
 
-_MOST_REASONS = 10
-_MOST_ROWS = 30
-_MOST_FINDINGS = 6
-_MOST_DIFFERENCES = 12
-_MOST_CHANGES = 3
+STYLES = {
+    "pass": "green",
+    "warn": "yellow",
+    "block": "red",
+    "inconclusive": "magenta",
+    "note": "dim",
+    "improved": "green",
+    "regressed": "red",
+    "small-slice-drop": "red",
+    "minor-regression": "yellow",
+    "possible-regression": "yellow",
+    "thin-evidence": "",
+    "no-significant-change": "",
+    "underpowered": "dim",
+    "unknown": "dim",
+    "worse": "red",
+    "better": "green",
+    "mixed": "yellow",
+    "next": "bold",
+    "": "dim",
+}
 _NARROWEST_BAR, _WIDEST_BAR = 7, 41
 _WIDE = 100
-_DIRECTIONS = {"worse": "red", "better": "green", "mixed": "yellow"}
+_FEW_SECTIONS = 2
 
 
-def show_decision(decision: Decision) -> None:
-    console.print(_banner(decision))
-    _show_sides(decision)
-    _show_reasons(decision)
-    _show_rows(decision)
-    _show_shadow(decision)
-    _show_explanations(decision)
-    show_device(decision)
-    for calibration in decision.calibrations:
-        show_calibration(calibration)
-    _show_differences(decision)
-    _show_changes(decision)
+def _tidied(text: str) -> str:
+    """Rich pads each line of a table, which doubles the lines in a narrower log.
+
+    This works on finished output, because the start of each line is known only after wrapping.
+    """
+    return defused("\n".join(line.rstrip(" ") for line in text.split("\n")))
+
+
+class _TidyFile:
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+
+    def write(self, text: str) -> int:
+        return self._file.write(_tidied(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with status 1, which means a block."""
+        raise BrokenPipeError
+
+    @property
+    def file(self) -> IO[str]:
+        return cast("IO[str]", _TidyFile(super().file))
+
+    @file.setter
+    def file(self, new_file: IO[str]) -> None:
+        raise AttributeError("The console always writes to standard output.")
+
+    def end_capture(self) -> str:
+        return _tidied(super().end_capture())
+
+
+console = _Console(markup=False, emoji=False, highlight=False)
+if isinstance(sys.stdout, io.TextIOWrapper):
+    sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text that is shown as it is: no markup, no escape codes, and nothing that the terminal cannot encode."""
+    encoded = wording.visible(str(text)).encode(console.encoding, "backslashreplace")
+    return Text(encoded.decode(console.encoding), style)
+
+
+def table(*headers: str, right: Iterable[str] = ()) -> Table:
+    """A table in slmgate's standard style. The columns named in `right` hold numbers."""
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    numeric = set(right)
+    for header in headers:
+        result.add_column(plain(header), justify="right" if header in numeric else "left", overflow="fold")
+    return result
+
+
+def heading(title: str, aside: str = "") -> None:
     console.print()
-    console.print(_banner(decision))
+    console.print(plain(title, "bold").append_text(plain(f"  {aside}" if aside else "", "not bold dim")))
 
 
-def _banner(decision: Decision) -> Text:
-    badge = Text(decision.decision.upper(), f"bold reverse {STYLES[decision.decision]}")
-    return Text.assemble(badge, "  ", plain(wording.headline(decision), "bold"))
+def grid(rows: Iterable[Iterable[Text]], width: int | None = None) -> Table:
+    """Labels on the left, and text that wraps on the right."""
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    grid.add_column(no_wrap=width is None, width=width, overflow="fold")
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
 
 
-def _show_sides(decision: Decision) -> None:
-    width = min(max(len(decision.baseline.model), len(decision.candidate.model)), 36)
-    console.print(
-        grid(
-            [
-                plain(role, "dim"),
-                Text.assemble(
-                    plain(side.model.ljust(width)),
-                    plain(f"  weights {wording.weights(side)}", "dim" if side.pinned == "verified" else "yellow"),
-                ),
-            ]
-            for role, side in wording.sides(decision).items()
-        )
-    )
-
-
-def _show_reasons(decision: Decision) -> None:
-    """With the waivers and the next step."""
-    every = causes.by_cause(decision.reasons, decision.rows)
-    reasons = causes.notable(every, _MOST_REASONS)
-    lines = [
-        [plain(r.level, STYLES[r.level]), Text.assemble(plain(r.message), plain(f" [{r.rule}]", "dim"))]
-        for r in reasons
-    ]
-    lines += [[plain("waiver", "yellow"), plain(wording.waiver(waiver))] for waiver in decision.waivers]
-    if step := advice.next_step(decision):
-        lines.append([plain("next", "bold"), plain(step)])
-    if lines:
+def show(result: object) -> None:
+    """Prints the report of a `result`. A long one ends with its ruling again, which has scrolled away by then."""
+    document = document_of(result).shortened()
+    _show_document(document)
+    if document.ruling and len(document.sections) > _FEW_SECTIONS:
         console.print()
-        console.print(grid(lines))
-        more(len(every), len(reasons), "reason")
+        console.print(_banner(document.closing or document))
 
 
-def _show_rows(decision: Decision) -> None:
-    shown = selection.telling_rows(decision, _MOST_ROWS)
-    for task, rows in selection.with_pooled(shown, decision).items():
-        heading(task, "canary" if rows[0].canary else "")
-        console.print(_forest(rows))
-    if shown:
-        _, _, zero, limit = _glyphs()
-        legend = f"Scores in %, diff in points.  {zero} zero  {limit} tolerance  * critical"
-        console.print(plain(legend + "  ? marginal" * any(row.marginal for row in shown), "dim"))
-        for term, meaning in advice.terms_in(shown).items():
-            console.print(plain(f"{term.capitalize()}: {meaning}", "dim"))
-    more(len(decision.rows), len(shown), "row")
+def render_text(result: object) -> str:
+    """What the command line prints of a `result`, without colours."""
+    with console.capture() as captured:
+        _show_document(document_of(result).shortened())
+    return Text.from_ansi(captured.get()).plain
 
 
-def _forest(rows: list[Row]) -> Table:
+def _show_document(document: Document) -> None:
+    console.print(_banner(document))
+    width = max((min(len(side.text), 30) for side in document.sides), default=0)
+    sides = [[plain(side.label, "dim"), _side(side, width)] for side in document.sides]
+    if sides:
+        console.print(grid(sides))
+    if document.summary:
+        console.print()
+        show_items(document.summary)
+    for section in document.sections:
+        _show_section(section)
+
+
+def _banner(document: Document) -> Text:
+    badge = Text(document.ruling.upper(), f"bold reverse {STYLES[document.tone]}")
+    return Text.assemble(badge, "  " if document.ruling else "", plain(document.headline, "bold"))
+
+
+def _side(side: Item, width: int) -> Text:
+    return Text.assemble(plain(side.text.ljust(width)), plain(f"  {side.tag}", STYLES[side.tone]))
+
+
+def _show_section(section: Section) -> None:
+    heading(section.title, section.aside)
+    for block in section.blocks:
+        show_block(block)
+    for note in section.notes:
+        console.print(plain(note))
+
+
+def show_block(block: Block[Any]) -> None:
+    """Prints one `block` of a document."""
+    if isinstance(block, Forest):
+        _show_forest(block)
+    else:
+        for basic in block.basic():
+            if basic.title:
+                console.print(plain(basic.title, "bold"))
+            if isinstance(basic, Items):
+                show_items(basic.entries)
+            else:
+                _show_table(basic)
+    if block.more:
+        console.print(plain(block.more, "dim"))
+
+
+def show_items(items: Sequence[Item]) -> None:
+    """Prints the `items`. A command stays on one line, so that it can be copied."""
+    labels = [label for item in items for label in (item.label, *(f"  {name}" for name, _ in item.quotes))]
+    width = min(max((plain(label).cell_len for label in labels), default=0), console.width // 2)
+    for item in items:
+        text = Text.assemble(plain(item.text), plain(f" [{item.tag}]" if item.tag else "", "dim"))
+        quotes = [[plain(f"  {label}", "dim"), plain(quote)] for label, quote in item.quotes]
+        console.print(grid([[plain(item.label, STYLES[item.tone]), text], *quotes], width) if width else text)
+        if item.command:
+            console.print(plain(" " * (width + 2) + item.command, "cyan"), soft_wrap=True)
+
+
+def _show_table(block: Tabled) -> None:
+    """A table that is too wide becomes a list, because narrow columns break words."""
+    rows = [[plain(cell) for cell in line.cells] for line in block.entries]
+    widths = [max(text.cell_len for text in column) for column in zip(map(plain, block.headers), *rows, strict=True)]
+    gap = min(2, (console.width - sum(widths)) // (len(widths) - 1))
+    if gap < 1:
+        items = []
+        for (first, *others), tone in block.entries:
+            cells = [f"{name} {cell}".strip() for name, cell in zip(block.headers[1:], others, strict=True) if cell]
+            items.append(Item(first, "; ".join(cells), tone))
+        show_items(items)
+        return
+    shown = table(*block.headers, right=block.numbers)
+    shown.padding = (0, gap, 0, 0)
+    for texts, line in zip(rows, block.entries, strict=True):
+        texts[-1].style = STYLES[line.tone] if line.tone else ""
+        shown.add_row(*texts)
+    console.print(shown)
+
+
+def _show_forest(forest: Forest) -> None:
+    for title, rows in forest.tasks.items():
+        console.print(_rows(title, rows))
+    _, _, zero, limit = _glyphs()
+    marginal = "  ? marginal" if "marginal" in forest.terms else ""
+    console.print(plain(f"{zero} zero  {limit} tolerance  * critical{marginal}", "dim"))
+    for term, meaning in forest.terms.items():
+        console.print(plain(f"{term.capitalize()}: {meaning}", "dim"))
+
+
+def _rows(title: str, rows: list[Row]) -> Table:
     """The bars take the room that the other columns leave."""
-    figures = [_figures(row) for row in rows]
-    names = [plain(wording.shorten(wording.row_name(row), 80) + "*" * row.critical) for row in rows]
-    verdicts = [wording.VERDICTS[selection.standing(row)] + "?" * row.marginal for row in rows]
-    taken = [max(len(header), *(len(cells[header]) for cells in figures)) for header in figures[0]]
+    headers = ["n", "base", "cand", "diff", "95% interval", "McNemar p"][: 6 if console.width >= _WIDE else 5]
+    figures = [wording.figures(row, "..")[: len(headers)] for row in rows]
+    names = [plain(wording.shorten(wording.row_name(row), 80) + ("*" if row.critical else "")) for row in rows]
+    verdicts = [wording.VERDICTS[selection.shown_verdict(row)] + ("?" if row.marginal else "") for row in rows]
+    taken = [max(map(len, column)) for column in zip(headers, *figures, strict=True)]
     room = console.width - sum(taken) - len(taken) - max(map(len, verdicts)) - 2
-    name_width = min(max(len("slice"), *(name.cell_len for name in names)), max(room - _NARROWEST_BAR, 8))
+    title = wording.shorten(title, 80)
+    name_width = min(max(plain(title).cell_len, *(name.cell_len for name in names)), max(room - _NARROWEST_BAR, 8))
     bar_width = max(min(room - name_width, _WIDEST_BAR), 3)
 
-    forest = table("slice", *figures[0], "", "verdict", right=figures[0])
-    forest.padding = (0, 1, 0, 0)
-    forest.columns[0].max_width = name_width
+    shown = table(title, *headers, "", "verdict", right=headers)
+    shown.padding = (0, 1, 0, 0)
+    shown.columns[0].max_width = name_width
     axis = Axis.around(rows)
     for row, name, cells, verdict in zip(rows, names, figures, verdicts, strict=True):
         name.style = "bold" if selection.leads(row) else ""
-        forest.add_row(
-            name, *cells.values(), _bar(row, axis, bar_width), plain(verdict, STYLES[selection.standing(row)])
-        )
-    return forest
-
-
-def _figures(row: Row) -> dict[str, str]:
-    figures = {
-        "n": str(row.n),
-        "base": wording.percent(row.baseline),
-        "cand": wording.percent(row.candidate),
-        "diff": wording.points(row.delta),
-        "95% interval": wording.interval(row, ".."),
-    }
-    return figures | ({"McNemar p": wording.p_value(row.mcnemar_p)} if console.width >= _WIDE else {})
+        shown.add_row(name, *cells, _bar(row, axis, bar_width), plain(verdict, STYLES[selection.shown_verdict(row)]))
+    return shown
 
 
 def _glyphs() -> tuple[str, str, str, str]:
@@ -130,57 +249,15 @@ def _bar(row: Row, axis: Axis, width: int) -> Text:
     def column(value: float) -> int:
         return round(axis.share(value) * (width - 1))
 
-    if row.lo is None or row.hi is None or row.delta is None:
+    if row.lo is None or row.hi is None:
         return Text()
     line, dot, zero, limit = _glyphs()
-    style = STYLES[selection.standing(row)]
+    style = STYLES[selection.shown_verdict(row)]
     beside_zero = column(0) + (1 if row.lower_is_better else -1)
     bound = column(selection.tolerance(row))
     marks = {beside_zero if row.max_drop and bound == column(0) else bound: (limit, "dim")}
     marks |= dict.fromkeys(range(column(row.lo), column(row.hi) + 1), (line, style))
     marks[column(0)] = (zero, "dim")
-    marks[column(row.delta)] = (dot, style)
+    if row.delta is not None:
+        marks[column(row.delta)] = (dot, style)
     return Text.assemble(*(marks.get(at, " ") for at in range(width)))
-
-
-def _show_shadow(decision: Decision) -> None:
-    if decision.shadow:
-        heading(shadow_section.TITLE)
-        console.print(grid([plain(a, "dim"), plain(b)] for a, b in shadow_section.shadow_lines(decision.shadow)))
-
-
-def _show_explanations(decision: Decision) -> None:
-    if explanations := selection.notable_explanations(decision)[:_MOST_FINDINGS]:
-        heading("What the losses have in common")
-        console.print(grid([plain(wording.shorten(e.task, 20), "dim"), plain(e.message)] for e in explanations))
-        more(len(decision.explanations), len(explanations), "finding")
-
-
-def _show_differences(decision: Decision) -> None:
-    if not decision.differences:
-        return
-    heading("What differs")
-    shown = decision.differences[:_MOST_DIFFERENCES]
-    differences = table("input", "baseline", "candidate")
-    differences.columns[0].width = min(max(len("input"), *(len(one.key) for one in shown)), console.width // 2)
-    for difference in shown:
-        values = wording.difference_values(difference, console.width - 20)
-        differences.add_row(plain(wording.difference_name(difference)), *map(plain, values))
-    console.print(differences)
-    more(len(decision.differences), _MOST_DIFFERENCES, "difference")
-
-
-def _show_changes(decision: Decision) -> None:
-    if not (decision.changed or decision.heldout_changed):
-        return
-    heading("Examples that changed", wording.changed_summary(decision))
-    for change in selection.notable_changes(decision)[:_MOST_CHANGES]:
-        _show_change(change, selection.direction(change, selection.inverted_metrics(decision)))
-    more(len(decision.changed), _MOST_CHANGES, "example")
-
-
-def _show_change(change: Change, direction: str) -> None:
-    length = 2 * max(console.width - 13, 20)
-    title = wording.shorten("  ".join([change.task, change.id, *change.slices]), length)
-    lines = [[plain(f"  {label}", "dim"), plain(text)] for label, text in wording.change_lines(change, length).items()]
-    console.print(grid([[plain(direction, _DIRECTIONS[direction]), plain(title)], *lines]))

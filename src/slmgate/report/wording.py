@@ -2,13 +2,15 @@
 
 import math
 import re
-from pathlib import PurePath
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
-from slmgate.gating.wording import count as count
+from slmgate.files.images import content_text
 from slmgate.records import OVERALL, SCORE, as_text
-from slmgate.report.selection import has_fallen, key, leads, loss, standing
-from slmgate.results.decision import Answer, Change, Decision, Difference, Row, Side
+from slmgate.report.selection import shown_verdict
+from slmgate.results.decision import Change, Decision, Row, Side, SideAnswer
 from slmgate.results.waiver import Waiver
+from slmgate.wording import count as count
 
 # Control characters except tab and newline, bidirectional marks, and characters that XML forbids.
 _INVISIBLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -16,6 +18,7 @@ _LEAD_IN = 20
 
 VERDICTS = {
     "underpowered": "underpowered",
+    "unknown": "not known",
     "improved": "improved",
     "regressed": "regressed",
     "small-slice-drop": "small-slice drop",
@@ -24,7 +27,8 @@ VERDICTS = {
     "thin-evidence": "thin evidence",
     "no-significant-change": "no clear change",
 }
-_STOPS = {None: "", "smoke": " (stopped at the smoke test)", "early": " (stopped early)"}
+QUOTE = 130
+"""How much of an input or output a short report shows: two lines of a terminal."""
 
 
 def visible(text: str) -> str:
@@ -63,6 +67,23 @@ def shorten_both(first: object, second: object, length: int) -> tuple[str, str]:
     return shorten(texts[0], length), shorten(texts[1], length)
 
 
+def told_apart(names: Iterable[str], length: int) -> dict[str, str]:
+    """Each of the `names` on one line. A long one keeps its end, or stays whole if another would read the same."""
+    whole = {name: shorten(name, 2000) for name in names}
+    ends = {name: text if len(text) <= length else "..." + text[3 - length :] for name, text in whole.items()}
+    uses = Counter(ends.values())
+    return {name: end if uses[end] == 1 else whole[name] for name, end in ends.items()}
+
+
+def some(names: Sequence[str], most: int) -> str:
+    """The first `most` of the `names`, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def minute(time: str | None) -> str:
+    return (time or "")[:16].replace("T", " ")
+
+
 def percent(fraction: float | None) -> str:
     return "-" if fraction is None else f"{fraction * 100:z.1f}"
 
@@ -84,67 +105,23 @@ def p_value(p: float | None) -> str:
     return "-" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def names(decision: Decision) -> tuple[str, str]:
-    """What to call the baseline and the candidate. Files get the shortest path that distinguishes them."""
-    old, new = decision.baseline, decision.candidate
-    if old.model == new.model:
-        return f"the promoted {shorten(old.model, 200)}", shorten(new.model, 200)
-
-    def ending(side: Side, parts: int) -> str:
-        is_file = not side.manifests or PurePath(side.model).is_absolute()
-        return str(PurePath(*PurePath(side.model).parts[-parts:])) if is_file else side.model
-
-    depths = range(1, max(len(PurePath(side.model).parts) for side in (old, new)) + 1)
-    endings = ((ending(old, parts), ending(new, parts)) for parts in depths)
-    baseline, candidate = next((both for both in endings if both[0] != both[1]), (old.model, new.model))
-    return shorten(baseline, 200), shorten(candidate, 200)
-
-
-def headline(decision: Decision) -> str:
-    """The decision, and what it proved. Only a proof lets it say that the candidate may replace the baseline."""
-    baseline, candidate = names(decision)
-    if decision.decision == "block":
-        ruling = f"{candidate} may not replace {baseline}"
-    elif decision.decision == "inconclusive":
-        ruling = f"The evidence does not show whether {candidate} may replace {baseline}"
-    elif any(reason.waiver for reason in decision.reasons):
-        ruling = f"{candidate} passes against {baseline} only by waiver"
-    elif decision.proven:
-        ruling = f"{candidate} may replace {baseline}" + ", with warnings" * (decision.decision == "warn")
-    elif any(has_fallen(row) for row in decision.rows if row.critical or row.metric == SCORE):
-        ruling = f"{candidate} is not blocked, though it scores below {baseline} in places"
-    else:
-        ruling = f"{candidate} is not shown to be worse than {baseline}"
-    return "; ".join(filter(None, [ruling, _proof(decision)])) + _STOPS[decision.stopped]
-
-
-def _proof(decision: Decision) -> str | None:
-    """For a block, the largest drop that blocks. Otherwise the largest that the critical rows leave open."""
-    if decision.decision == "block":
-        blocks = {key(reason) for reason in decision.reasons if reason.level == "block" and not reason.standing}
-        rows = [row for row in decision.rows if key(row) in blocks and has_fallen(row)]
-        if not rows:
-            return None
-        worst = max(rows, key=lambda row: (leads(row), loss(row)))
-        name = worst.task if leads(worst) else row_name(worst)
-        return f"it is {percent(loss(worst))} points worse on {shorten(name, 60)}"
-    if decision.open_drop is None:
-        return "no drop is ruled out"
-    drop = upper_bound(decision.open_drop)
-    if not decision.proven:
-        return f"a drop of up to {drop} remains possible"
-    return f"a drop of more than {drop} is ruled out" if decision.open_drop else "a drop is ruled out"
+def figures(row: Row, between: str = " to ") -> list[str]:
+    """A row's size, both scores, its change, its interval and McNemar's p."""
+    scores = [percent(row.baseline), percent(row.candidate), points(row.delta)]
+    return [f"{row.n:,}", *scores, interval(row, between), p_value(row.mcnemar_p)]
 
 
 def waiver(accepted: Waiver) -> str:
     """What was accepted, by whom and why."""
     place = ", ".join(filter(None, [accepted.task, accepted.metric, accepted.slice]))
-    finding = f"The {accepted.rule} block" + (f" ({place})" if place else "")
+    finding = (
+        f"The {accepted.rule} block" if accepted.state == "failed" else f"The open requirement {accepted.check}"
+    ) + (f" ({place})" if place else "")
     return f"{finding} was accepted on {accepted.time[:10]} by {accepted.by}: {accepted.reason}"
 
 
 def verdict(row: Row) -> str:
-    return VERDICTS[standing(row)] + (" (marginal)" if row.marginal else "")
+    return VERDICTS[shown_verdict(row)] + (" (marginal)" if row.marginal else "")
 
 
 def row_name(row: Row) -> str:
@@ -157,68 +134,34 @@ def sides(decision: Decision) -> dict[str, Side]:
     return {"baseline": decision.baseline, "candidate": decision.candidate}
 
 
-def weights(side: Side) -> str:
-    """The verification status of a side's weights. Every status except verified is marked."""
-    digest = (side.weights_sha256 or "")[:12]
-    if side.pinned == "verified":
-        return f"verified {digest}".strip()
-    return f"NOT VERIFIED: {side.pinned or 'no manifest'} {digest}".strip()
-
-
-def output(answer: Answer) -> str:
+def output(answer: SideAnswer) -> str:
     """Nothing for a side that has only scores."""
     return "" if answer.output is None else answer.output or "(empty)"
 
 
-def score(answer: Answer) -> str:
+def score(answer: SideAnswer) -> str:
     return "none" if answer.score is None else f"{answer.score:.3g}"
 
 
-def remark(answer: Answer) -> str:
+def remark(answer: SideAnswer) -> str:
     """Why an answer has its score."""
     ending = {"length": "cut off at the token limit", "context_overflow": "the prompt overflows the context"}
     return "; ".join(filter(None, [answer.reason, ending.get(answer.finish_reason or "")]))
 
 
-def question(change: Change) -> str:
-    if isinstance(change.input, list):
-        return "\n".join(f"{turn.get('role')}: {as_text(turn.get('content'))}" for turn in change.input)
-    return change.input or ""
+def asked(given: object) -> str:
+    """An input as text. That of a conversation has a line for each turn."""
+    if isinstance(given, list) and all(isinstance(turn, dict) for turn in given):
+        return "\n".join(f"{turn.get('role')}: {content_text(turn)}" for turn in given)
+    return "" if given is None else as_text(given)
 
 
 def change_lines(change: Change, length: int) -> dict[str, str]:
     """A changed example in a few labelled lines."""
-    lines = {"input": without_middle(question(change), length - length // 8), "expected": change.expected}
+    lines = {"input": without_middle(asked(change.input), length - length // 8), "expected": change.expected}
     if change.baseline.output is None and change.candidate.output is None:
         lines["score"] = f"{score(change.baseline)} to {score(change.candidate)}"
     else:
         lines["baseline"], lines["candidate"] = shorten_both(output(change.baseline), output(change.candidate), length)
     lines["why"] = remark(change.candidate if change.worse else change.baseline)
     return {label: shorten(value, length) for label, value in lines.items() if value not in (None, "")}
-
-
-def difference_name(difference: Difference) -> str:
-    return f"{difference.key} ({difference.task})" if difference.task else difference.key
-
-
-def difference_values(difference: Difference, length: int) -> tuple[str, str]:
-    values = ["(none)" if value is None else value for value in (difference.baseline, difference.candidate)]
-    if difference.key.endswith("sha256"):
-        return shorten(values[0], 15), shorten(values[1], 15)
-    return shorten_both(values[0], values[1], length)
-
-
-def changed_counts(decision: Decision) -> list[str]:
-    """Worse and better count the score as the overall rows do, with the held-out examples."""
-    scored = [change.worse for change in decision.changed if change.baseline.score != change.candidate.score]
-    overall = list(filter(leads, decision.rows))
-    worse = max(sum(row.worse for row in overall), sum(scored))
-    better = max(sum(row.better for row in overall), scored.count(False))
-    others = {"in other metrics only": len(decision.changed) - len(scored), "held out": decision.heldout_changed}
-    counts = {"worse": worse, "better": better} | {what: n for what, n in others.items() if n}
-    return [f"{n:,} {what}" for what, n in counts.items()]
-
-
-def changed_summary(decision: Decision) -> str:
-    counts = changed_counts(decision)
-    return f"{', '.join(counts[:-1])} ({counts[-1]} and not shown)" if decision.heldout_changed else ", ".join(counts)

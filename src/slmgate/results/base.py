@@ -1,14 +1,20 @@
-"""What every result can do. The views are in `report`, and are imported only when one is asked for."""
+"""What every result can do. Whatever renders one is declared in the entry-point group `slmgate.reports`."""
 
+import os
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 from msgspec import Struct
 
 from slmgate.errors import MissingExtraError, UsageError
+from slmgate.progress import log
 from slmgate.settings import suggest
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoints
 
 _LONGEST_VALUE = 40
 
@@ -23,11 +29,10 @@ class Result(Struct, frozen=True, kw_only=True):
 
         Args:
             path: Its suffix chooses the format. Every result can be `.json`, with the keys that `--json` prints.
-                A decision can also be `.html`, `.md` or `.xml` (JUnit), and a sweep can be `.html`.
+                A decision, a status, a trace or a sweep can also be `.html` or `.md`, and a decision `.xml` (JUnit).
         """
-        from slmgate.report.saving import save
-
-        save(self, path)
+        path = Path(path).expanduser()
+        write_report(path, rendered(self, path))
 
     def to_pandas(self, table: str | None = None) -> Any:
         """One of the result's lists as a pandas frame. Nested keys become columns such as `candidate.output`.
@@ -59,12 +64,14 @@ class Result(Struct, frozen=True, kw_only=True):
         return f"<{type(self).__name__} {', '.join(f'{name}={value}' for name, value in self._facts().items())}>"
 
     def _repr_html_(self) -> str:
-        from slmgate.report.notebook import notebook_html
+        return _renderers()["notebook"].load()(self)  # type: ignore[no-any-return]
 
-        return notebook_html(self, self._records())
+    def _text(self) -> str:
+        """What the command line prints."""
+        return _renderers()["text"].load()(self)  # type: ignore[no-any-return]
 
 
-class Check(Result, frozen=True, kw_only=True):
+class PassOrFail(Result, frozen=True, kw_only=True):
     """A result that passes or fails. It passes exactly when its command exits with status 0."""
 
     @property
@@ -86,8 +93,35 @@ class Check(Result, frozen=True, kw_only=True):
         raise NotImplementedError
 
 
+def _renderers() -> "EntryPoints":
+    """Each is a function from a result to text. That of a file is named by its suffix, such as `suffix.html`."""
+    from importlib.metadata import entry_points
+
+    return entry_points(group="slmgate.reports")
+
+
+def rendered(result: Result, path: Path) -> str:
+    """The `result` in the format that the suffix of `path` asks for."""
+    if (suffix := path.suffix.lower()) == ".json":
+        return msgspec.json.format(msgspec.json.encode(result, enc_hook=os.fspath)).decode() + "\n"
+    known = {one.name.removeprefix("suffix"): one for one in _renderers() if one.name.startswith("suffix.")}
+    if suffix not in known:
+        raise UsageError(f"{path}: the suffix of a saved result must be one of .json, {', '.join(known)}.")
+    return known[suffix].load()(result)  # type: ignore[no-any-return]
+
+
+def write_report(path: Path, text: str) -> None:
+    """Writes in place, since the path may be a job summary or a pipe that another program holds open."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UsageError(f"{path}: the report cannot be written: {error.strerror}.") from None
+    log.info("Wrote %s", path)
+
+
 def _briefly(value: object) -> str:
     if isinstance(value, list | tuple):
-        return f"[{len(value):,} item{'s' * (len(value) != 1)}]"
+        return f"[{len(value):,} {'item' if len(value) == 1 else 'items'}]"
     text = f"{value:.4g}" if isinstance(value, float) else repr(value)
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."

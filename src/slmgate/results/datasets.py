@@ -1,11 +1,11 @@
-"""What the dataset commands return."""
+"""What the dataset commands and `overlap` return."""
 
 from typing import Any
 
 from msgspec import Struct
 
 from slmgate.records import Message
-from slmgate.results.base import Check, Result
+from slmgate.results.base import PassOrFail, Result
 
 
 class Version(Result, frozen=True, kw_only=True):
@@ -18,7 +18,7 @@ class Version(Result, frozen=True, kw_only=True):
     origin: dict[str, Any] = {}
 
     @property
-    def label(self) -> str:
+    def versioned_name(self) -> str:
         return self.name if self.version is None else f"{self.name}@{self.version}"
 
 
@@ -100,7 +100,7 @@ class Checked(Struct, frozen=True, kw_only=True):
     problem: str | None
 
 
-class Verification(Check, frozen=True, kw_only=True):
+class Verification(PassOrFail, frozen=True, kw_only=True):
     ok: bool
     datasets: list[Checked]
 
@@ -110,7 +110,7 @@ class Verification(Check, frozen=True, kw_only=True):
         return [f"{one.name}@{one.version}: {one.problem}" for one in self.datasets if one.problem]
 
 
-class Sheet(Result, frozen=True, kw_only=True):
+class DrawnSample(Result, frozen=True, kw_only=True):
     """A sample to label. `read` counts the log's inputs, and `slices` how many of each slice were drawn."""
 
     path: str
@@ -119,3 +119,51 @@ class Sheet(Result, frozen=True, kw_only=True):
     duplicates: int
     excluded: int
     slices: dict[str, int]
+
+
+class Occurrence(Struct, frozen=True):
+    file: str
+    line: int
+
+
+class Match(Struct, frozen=True, kw_only=True):
+    """An example and the first place that holds it.
+
+    `text` is the shared wording, normalized; a held-out example has none unless it was asked for.
+    `count` is the number of training lines or rows that match, and `others` the first few after this one.
+    """
+
+    id: str
+    file: str
+    line: int
+    dataset: str
+    text: str | None = None
+    count: int = 1
+    others: list[Occurrence] = []
+
+
+class CheckedSet(Struct, frozen=True, kw_only=True):
+    dataset: str
+    n: int
+    flagged: int
+
+
+class Cleaned(Struct, frozen=True, kw_only=True):
+    file: str
+    removed: int
+
+
+class OverlapReport(PassOrFail, frozen=True, kw_only=True):
+    format: int = 1
+    ngram: int
+    training: list[str]
+    datasets: list[CheckedSet]
+    flagged: list[Match]
+    cleaned: Cleaned | None = None
+
+    _main_table = "flagged"
+
+    def _faults(self) -> list[str]:
+        counts = [f"{d.dataset}: {d.flagged:,} of {d.n:,} examples are in the training data." for d in self.datasets]
+        places = [f"{match.id} is in {match.file}, line {match.line}." for match in self.flagged[:10]]
+        return counts + places if self.flagged else []

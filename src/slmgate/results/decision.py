@@ -5,8 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from slmgate.records import Manifest, Message, Pinned
-from slmgate.results.base import Check
-from slmgate.results.device import Agreement, ContextCheck, Diagnosis, Divergence, FirstDifference, Resources
+from slmgate.results.base import PassOrFail
+from slmgate.results.checklist import Requirement
+from slmgate.results.device import Agreement, Budget, ContextCheck, Diagnosis, Divergence, FirstDifference, Resources
 from slmgate.results.judging import Calibration
 from slmgate.results.shadow import Shadow
 from slmgate.results.waiver import Waiver
@@ -16,6 +17,8 @@ Ruling = Literal["pass", "warn", "block", "inconclusive"]
 Verdict = Literal[
     "underpowered", "improved", "regressed", "minor-regression", "possible-regression", "no-significant-change"
 ]
+HELDOUT_CAUSE = "heldout-cause"
+"""The rule of the only reason that may quote a held-out example."""
 
 
 class Side(Struct, frozen=True, kw_only=True):
@@ -33,7 +36,7 @@ class Reason(Struct, frozen=True, kw_only=True):
     """One finding of a rule. `examples` holds every id of which the message names the first few.
 
     `amount` is how far a block went beyond what is allowed or, for a drop, its size.
-    `waiver` has turned a block into this warning. `standing` is the earlier decision that it was carried over from.
+    `waiver` has turned it into a warning. `standing` is the earlier decision that it was carried over from.
     """
 
     level: Level
@@ -46,6 +49,8 @@ class Reason(Struct, frozen=True, kw_only=True):
     amount: float | None = None
     waiver: Waiver | None = None
     standing: str | None = None
+    check: str | None = None
+    advice: str | None = None
 
 
 class Row(Struct, frozen=True, kw_only=True):
@@ -77,6 +82,14 @@ class Row(Struct, frozen=True, kw_only=True):
     canary: bool = False
     of_class: str | None = None  # Set for the metric of one class, such as `recall.spam`.
 
+    @property
+    def open_drop(self) -> float:
+        """The largest drop that the interval leaves possible."""
+        # A plain bootstrap of a few equal scores has no width, which proves nothing.
+        if self.lo is None or self.hi is None or (self.verdict == "underpowered" and self.lo == self.hi):
+            return 1.0
+        return max(0.0, self.hi if self.lower_is_better else -self.lo)
+
 
 class SideAnswer(Struct, frozen=True, kw_only=True):
     """One side of a changed example."""
@@ -87,11 +100,11 @@ class SideAnswer(Struct, frozen=True, kw_only=True):
     finish_reason: str | None = None
 
 
-Answer = SideAnswer  # Its released name.
-
-
 class Change(Struct, frozen=True, kw_only=True):
-    """An example that the two sides score differently. `metrics` maps each metric that moved to its change."""
+    """An example that the two sides score differently. `metrics` maps each metric that moved to its change.
+
+    `classes` are those whose counts it moved, or else its gold if that is a label.
+    """
 
     task: str
     id: str
@@ -103,6 +116,7 @@ class Change(Struct, frozen=True, kw_only=True):
     slices: tuple[str, ...] = ()
     metrics: dict[str, float] = {}
     heldout: bool = False
+    classes: tuple[str, ...] = ()
 
 
 class Difference(Struct, frozen=True, kw_only=True):
@@ -135,13 +149,43 @@ class Rank(Struct, frozen=True, kw_only=True):
     against_best: Row | None
 
 
-class Decision(Check, frozen=True, kw_only=True):
+class DeviceFigures(Struct, frozen=True, kw_only=True):
+    """What the device lane measured. Its fields are those of a `Decision` too."""
+
+    agreement: list[Agreement] | None = None
+    noise_floor: Agreement | None = None
+    first_differences: list[FirstDifference] | None = None
+    divergence: list[Divergence] | None = None
+    resources: Resources | None = None
+    context: ContextCheck | None = None
+
+
+class OnTarget(Struct, frozen=True, kw_only=True):
+    """The candidate on one target, with its critical `rows`. If the target failed, `error` says how.
+
+    `id` is its own decision in the ledger. `agreement` is the share of outputs that equal the reference's.
+    """
+
+    name: str
+    address: str
+    decision: Ruling
+    id: str | None = None
+    rows: list[Row] = []
+    agreement: float | None = None
+    resources: Resources | None = None
+    budgets: list[Budget] = []
+    error: str | None = None
+
+
+class Decision(PassOrFail, frozen=True, kw_only=True):
     """Whether the candidate may replace the baseline, and why.
 
+    `requirements` is the checklist, with what this command could not test as open and not `tested`.
     `open_drop` is the largest drop that the critical rows leave open, and `proven` says that each of them rules out
     a drop beyond its tolerance. `pooled` is the score over all of a suite's tasks together.
-    `id` and `command` are set on a decision that is in the ledger. `heldout_tries` counts the other candidates that
-    were tried on the held-out split before.
+    With several `targets`, the reasons and requirements are those of all, and the rest is the worst one's.
+    `id` and `command` are set on a decision that is in the ledger, and `status_command` lists what its candidate
+    still needs. `heldout_tries` counts the other candidates that were tried on the held-out split before.
     """
 
     format: int = 1
@@ -149,6 +193,7 @@ class Decision(Check, frozen=True, kw_only=True):
     policy: dict[str, Any]
     baseline: Side
     candidate: Side
+    requirements: list[Requirement] = []
     reasons: list[Reason]
     rows: list[Row]
     changed: list[Change]
@@ -163,6 +208,8 @@ class Decision(Check, frozen=True, kw_only=True):
     divergence: list[Divergence] | None = None
     resources: Resources | None = None
     context: ContextCheck | None = None
+    budgets: list[Budget] = []
+    targets: list[OnTarget] = []
     doctor: Diagnosis | None = None
     shadow: Shadow | None = None
     open_drop: float | None = None
@@ -172,6 +219,7 @@ class Decision(Check, frozen=True, kw_only=True):
     heldout_tries: int | None = None
     id: str | None = None
     command: str | None = None
+    status_command: str | None = None
 
     _main_table = "rows"
 
@@ -181,13 +229,11 @@ class Decision(Check, frozen=True, kw_only=True):
         return self.decision in ("pass", "warn")
 
     def _faults(self) -> list[str]:
-        from slmgate.report.saving import terminal_text
-
-        return [] if self.passed else [terminal_text(self)]
+        return [] if self.passed else [self._text()]
 
     def _facts(self) -> dict[str, str]:
         grave = [reason for reason in self.reasons if reason.level == self.decision]
         causes = list(dict.fromkeys(" in ".join(filter(None, [one.rule, one.slice])) for one in grave))
         facts = {"decision": self.decision, "candidate": self.candidate.model, "baseline": self.baseline.model}
-        why = {"because": "; ".join(causes[:3] + ["..."] * (len(causes) > 3))} if causes else {}
+        why = {"because": "; ".join([*causes[:3], "..."] if causes[3:] else causes)} if causes else {}
         return {name: repr(text) for name, text in (facts | why).items()}

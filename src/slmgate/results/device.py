@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from slmgate.results.base import Check, Result
+from slmgate.records import Hardware as Hardware
+from slmgate.results.base import PassOrFail, Result
 
 
 class Agreement(Struct, frozen=True, kw_only=True):
@@ -67,38 +68,59 @@ class Sustained(Struct, frozen=True, kw_only=True):
     ratio: float | None
 
 
-class Hardware(Struct, frozen=True, kw_only=True):
-    system: str
-    cpu: str
-    cores: int | None
-    memory_bytes: int
-    gpus: list[str] = []
+class Condition(Struct, frozen=True, kw_only=True):
+    """A machine at one moment: its hottest sensor, its fastest core, and why its clock is held down, if it is."""
+
+    temperature_celsius: float | None = None
+    clock_mhz: float | None = None
+    battery_percent: int | None = None
+    throttling: list[str] = []
 
 
 class Resources(Result, frozen=True, kw_only=True):
     """One model, measured one request at a time.
 
-    `identity_sha256` ties the figures to the weights and runtime settings. `hardware` is the machine that measured;
-    `local` says that the runtime's process was found on it. `unmeasured` says why a figure is None.
+    `identity_sha256` ties the figures to the weights and runtime settings. `hardware` is what the model ran on, if
+    that is known: this machine if `local`, or `target`. `before` and `after` are its condition around the timed
+    requests, which began after `cooling_seconds` of rest. `throttling` is every cause that it gave during them.
+    `peak_memory_bytes` includes swap. `unmeasured` says why a figure is None.
     """
 
     format: int = 1
     model: str
     identity_sha256: str
     time: str
-    hardware: Hardware
+    hardware: Hardware | None
     local: bool
+    target: str | None = None
     load_seconds: float | None = None
     first_token_cold: Latency | None = None
     first_token_warm: Latency | None = None
     prompt_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
     peak_memory_bytes: int | None = None
+    peak_swap_bytes: int | None = None
     peak_gpu_memory_bytes: int | None = None
     file_bytes: int | None = None
     bits_per_weight: float | None = None
     sustained: Sustained | None = None
+    cooling_seconds: float = 0.0
+    before: Condition | None = None
+    after: Condition | None = None
+    throttling: list[str] = []
     unmeasured: dict[str, str] = {}
+
+
+class Budget(Struct, frozen=True, kw_only=True):
+    """One figure against its budget, both in `unit`. `task` is set for agreement. A share has no unit."""
+
+    key: str
+    task: str | None
+    name: str
+    bound: float
+    value: float | None
+    unit: str
+    state: Literal["met", "missed", "not measured"]
 
 
 class ContextCheck(Struct, frozen=True, kw_only=True):
@@ -119,7 +141,7 @@ FindingKind = Literal[
 ]
 
 
-class Finding(Struct, frozen=True, kw_only=True):
+class PromptFinding(Struct, frozen=True, kw_only=True):
     """A way in which two runtimes turn the same messages into different prompts. Each side shows the place."""
 
     kind: FindingKind
@@ -129,14 +151,14 @@ class Finding(Struct, frozen=True, kw_only=True):
     candidate: str | None = None
 
 
-class Diagnosis(Check, frozen=True, kw_only=True):
+class Diagnosis(PassOrFail, frozen=True, kw_only=True):
     """What `doctor` found. `compared` and `not_compared` hold "text", "tokens", "length" and "stop tokens"."""
 
     format: int = 1
     baseline: str
     candidate: str
     prompts: int
-    findings: list[Finding]
+    findings: list[PromptFinding]
     compared: list[str]
     not_compared: list[str]
 

@@ -68,7 +68,7 @@ class Calibration(Accord, frozen=True, kw_only=True):
     pass_rates: list[PassRate] = []
 
 
-class Sheet(Struct, frozen=True, kw_only=True):
+class JudgeSample(Struct, frozen=True, kw_only=True):
     """A sheet of outputs for people to label, with the model names hidden."""
 
     file: str

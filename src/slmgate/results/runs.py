@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from slmgate.records import Manifest, Message
-from slmgate.results.base import Check, Result
+from slmgate.results.base import PassOrFail, Result
 from slmgate.results.decision import Rank
 
 _MOST_SHOWN = 4
@@ -68,7 +68,7 @@ class RunSummary(Result, frozen=True, kw_only=True):
         return shown | ({"score": f"{self.metrics['score']:.3f}"} if "score" in self.metrics else {})
 
 
-class RunReport(Check, frozen=True, kw_only=True):
+class RunReport(PassOrFail, frozen=True, kw_only=True):
     format: int = 1
     runs: list[RunSummary]
     ranking: list[Rank] = []

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from slmgate.results.base import Check
-from slmgate.results.decision import Reason, Row
+from slmgate.results.base import PassOrFail
+from slmgate.results.decision import OnTarget, Reason, Row
 from slmgate.results.device import Resources
 
 
@@ -32,6 +32,7 @@ class Rung(Struct, frozen=True, kw_only=True):
     rows: list[Row]
     agreement: float | None
     resources: Resources
+    targets: list[OnTarget] = []
     remedy_for: str | None = None
     heldout: Confirmation | None = None
 
@@ -41,7 +42,7 @@ class Rung(Struct, frozen=True, kw_only=True):
         return self.heldout.reasons if self.heldout and not self.passes else self.reasons
 
 
-class Sweep(Check, frozen=True, kw_only=True):
+class Sweep(PassOrFail, frozen=True, kw_only=True):
     """`rungs` go from the largest file to the smallest. `smallest` names the smallest that passes."""
 
     format: int = 1

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from rapidfuzz.distance import Prefix
 
 from slmgate.backends.base import RenderedPrompt, Renders
+from slmgate.files.images import shows_images, with_images
 from slmgate.records import Request
-from slmgate.results.device import Diagnosis, Finding, FindingKind
+from slmgate.results.device import Diagnosis, FindingKind, PromptFinding
 from slmgate.runs.kept import kept
 from slmgate.runs.model import Model
-from slmgate.runs.project import Project
 from slmgate.runs.tasks import Task
+from slmgate.runs.workspace import Workspace
 
 _EXAMPLES_A_TASK = 2
 _LEAD_IN, _EXCERPT = 20, 80
@@ -86,23 +87,27 @@ def probe_requests(model: Model, tasks: Sequence[Task]) -> list[Request]:
 def render(model: Model, requests: Sequence[Request]) -> list[RenderedPrompt]:
     """The requests as the model sees them, or nothing if its backend cannot report them."""
     backend = model.backend
-    return [backend.render(request) for request in requests] if isinstance(backend, Renders) else []
+    if not isinstance(backend, Renders):
+        return []
+    rendered = ((request, backend.render(with_images(request))) for request in requests)
+    # An image's tokens are not in the text, so they would look like another tokenizer's.
+    return [replace(prompt, tokens=None) if shows_images(request) else prompt for request, prompt in rendered]
 
 
-def kept_prompts(project: Project, model: Model, requests: Sequence[Request]) -> Prompts:
+def kept_prompts(project: Workspace, model: Model, requests: Sequence[Request]) -> Prompts:
     """As `render`, but the model is not loaded if an earlier command has rendered these requests."""
     return Prompts(model.name, kept(project, model, requests, list[RenderedPrompt], lambda: render(model, requests)))
 
 
 def compare_prompts(requests: Sequence[Request], baseline: Prompts, candidate: Prompts) -> Diagnosis:
     """As `diagnose`, for prompts that have been rendered."""
-    findings: dict[str, Finding] = {}
+    findings: dict[str, PromptFinding] = {}
     compared = set()
     for request, first, second in zip(requests, baseline.rendered, candidate.rendered, strict=False):
         old, new = _Seen(baseline.model, first), _Seen(candidate.model, second)
         compared |= {part for part, key in _PARTS.items() if getattr(first, key) and getattr(second, key)}
         for fault in _faults(request, old.knowing_bos(new), new.knowing_bos(old)):
-            findings.setdefault(fault.kind, Finding(task=request.task, **fault._asdict()))
+            findings.setdefault(fault.kind, PromptFinding(task=request.task, **fault._asdict()))
     return Diagnosis(
         baseline=baseline.model,
         candidate=candidate.model,
@@ -143,7 +148,7 @@ def _bos(old: _Seen, new: _Seen) -> Iterator[_Fault]:
     starts = [str(side.prompt.tokens[:_TOKENS_SHOWN]) if side.prompt.tokens else None for side in (old, new)]
     for side, other in ((new, old), (old, new)):
         if side.leading_bos > 1:
-            also = f" So does {other.model}'s." * (other.leading_bos == side.leading_bos)
+            also = f" So does {other.model}'s." if other.leading_bos == side.leading_bos else ""
             message = f"{side.model}'s prompt starts with {side.leading_bos} BOS tokens.{also}"
             yield _Fault("double-bos", message, *starts)
         elif (

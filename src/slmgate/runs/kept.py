@@ -9,12 +9,12 @@ import msgspec
 from slmgate.files.writing import replacing
 from slmgate.records import digest
 from slmgate.runs.model import Model
-from slmgate.runs.project import Project
+from slmgate.runs.workspace import Workspace
 
 T = TypeVar("T")
 
 
-def kept(project: Project, model: Model, key: object, kind: Any, measure: Callable[[], T]) -> T:
+def kept(project: Workspace, model: Model, key: object, kind: Any, measure: Callable[[], T]) -> T:
     """What `measure` returns, or returned earlier. Nothing is kept of a model whose weights are not verified.
 
     Args:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import psutil
 
-from slmgate.backends.hub import locate
+from slmgate.backends.checkpoint import locate
 from slmgate.backends.served.settings import is_url
 from slmgate.config.values import PYTHON
 from slmgate.errors import SlmgateError
@@ -42,16 +42,29 @@ def _memory_needed(model: Model) -> float:
 
 
 class Residence:
-    """Keeps models loaded if they fit together, and else unloads the one before. `swapped` says that it had to."""
+    """Decides which of some `models` stay loaded. With `side_by_side` they all do if they fit, and else only one does.
 
-    def __init__(self, models: Sequence[Model]) -> None:
-        self.swapped = False
+    Attributes:
+        swapped: Whether it has had to unload one.
+    """
+
+    def __init__(self, models: Sequence[Model], side_by_side: bool = True) -> None:
+        self.swapped, self.side_by_side = False, side_by_side
         self._models = models
         self._last: Model | None = None
 
-    @cached_property
+    @property
     def together(self) -> bool:
+        return self.side_by_side and self._fit
+
+    @cached_property
+    def _fit(self) -> bool:
         return fit_together(self._models)
+
+    def unload(self) -> None:
+        """Unloads all of them, as before a judge is asked."""
+        for model in self._models:
+            model.close()
 
     def in_turn(self, models: Iterable[Model]) -> list[Model]:
         """These models, each once, starting with the one that was used last."""
@@ -59,8 +72,9 @@ class Residence:
 
     def use(self, model: Model) -> Model:
         """Makes room for a model that is about to be asked."""
-        if not self.together and self._last is not None and self._last is not model:
-            self._last.close()
-            self.swapped = True
+        if not self.together:
+            for other in (other for other in self._models if other.backend is not model.backend):
+                self.swapped |= other is self._last
+                other.close()
         self._last = model
         return model

@@ -4,21 +4,25 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from copy import copy
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from slmgate.backends.base import Answers, Backend, KnowsItsInputs, Traits, traits_of
-from slmgate.backends.embedded.backend import PLAIN_TEMPLATE
+from slmgate.backends.embedded.backend import PLAIN_TEMPLATE, Embedded
 from slmgate.backends.likelihoods import answer_any, gives_likelihoods
+from slmgate.backends.machine import this_machine
 from slmgate.backends.messages import is_plain
+from slmgate.backends.openai import OpenAI
 from slmgate.config.spec import ModelSpec
 from slmgate.errors import UsageError
+from slmgate.files.images import shows_images
 from slmgate.hashing import generation_key, hashed
 from slmgate.progress import track
-from slmgate.records import Example, Generation, Identity, Prompting, Request, digest
+from slmgate.records import Example, Generation, Hardware, Identity, Prompting, Request, digest
 from slmgate.runs.prompts import build_prompting, build_requests
+from slmgate.runs.replay import Recorded
 from slmgate.runs.tasks import Task
 from slmgate.settings import Place
 from slmgate.store.store import Store
@@ -28,8 +32,22 @@ OpenBackend = Callable[[ModelSpec, Place], Backend]
 
 def generation_keys(identity: Identity, requests: Sequence[Request]) -> list[str]:
     """The key under which the store keeps this model's answer to each request."""
-    model = identity.sha256
-    return [generation_key(model, request, _selectors(identity, request)) for request in requests]
+
+    @cache
+    def model(has_tools: bool, has_images: bool, kind: str) -> str:
+        """What cannot change the answer to such a request stays out of its key."""
+        settings = dict(identity.settings)
+        if can_see and not has_images:
+            settings.pop("processor", None)
+        if kind == "likelihood":
+            settings.pop("repetition_penalty", None)
+        return replace(identity, settings=settings, tool_template=identity.tool_template if has_tools else None).sha256
+
+    can_see = "processor" in identity.settings
+    return [
+        generation_key(model(bool(one.tools), can_see and shows_images(one), one.kind), one, _selectors(identity, one))
+        for one in requests
+    ]
 
 
 def _selectors(identity: Identity, request: Request) -> list[str]:
@@ -64,6 +82,10 @@ class Model:
                 f"{self.name}: it does not report which weights it serves. Name them with `weights:` in the config, "
                 "or accept that with `unpinned: true` or --allow-unpinned."
             )
+        if isinstance(self.backend, Recorded) and (exact := self.backend.earlier_identity()) != identity:
+            # Stored runs and the ledger may know a file with CRLF line ends by the hash of its exact bytes.
+            known = (run.manifest.model for run in self._store.headers() if run.manifest)
+            return exact if exact in known else identity
         if identity.pinned == "verified" or identity.attempt:
             return identity
         self._server = digest([hashed(identity), self.name, self.spec.source, self.spec.options.get("name")])
@@ -73,6 +95,12 @@ class Model:
     @property
     def traits(self) -> Traits:
         return traits_of(self.identity.backend)
+
+    @property
+    def hardware(self) -> Hardware | None:
+        """What the model runs on. A remote server, a cluster or a user's own program does not say."""
+        is_here = isinstance(self.backend, Embedded) or (isinstance(self.backend, OpenAI) and self.backend.is_here)
+        return this_machine().hardware if is_here else self.identity.hardware
 
     @property
     def live(self) -> "Model | None":

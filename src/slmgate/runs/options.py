@@ -25,7 +25,8 @@ class RunOptions(TypedDict, total=False):
         task: A task from the config, or a mapping of a task's keys, such as `system` and `columns`, with a `name`.
         data: A file, a released dataset, a list of mappings, a pandas or Polars frame, or a Hugging Face dataset.
         scorer: A scorer's type, a mapping of its keys, a function of `(output, example)`, or a list of these.
-        policy: Keys of the config's `gate` section. They win over the config.
+        policy: Keys of the config's `gate` section. They win over the config, and their lists add to its lists.
+        critical: Slices that may block, beside those of the policy.
         split: `dev`, `heldout` or `all`. The default is the suite's, or `dev`.
         limit: At most this many examples of each task.
         max_tokens: The token limit of every answer.
@@ -33,6 +34,8 @@ class RunOptions(TypedDict, total=False):
         allow_unpinned: Whether to accept a server whose weights are unknown.
         resume: Whether to continue the last run on a server whose weights are not verified.
         cluster: The address of a Dask scheduler whose workers generate the outputs.
+        target: Where GGUF and `command` models run: `ssh://[USER@]HOST[:PORT]`, `adb://[SERIAL]`, or a name from
+            `device.targets`. A reference and a judge stay on this machine.
         config: A config file, or a mapping of its sections. The default is slmgate.yaml in this folder or above.
     """
 
@@ -41,6 +44,7 @@ class RunOptions(TypedDict, total=False):
     data: str | Path | Iterable[Any] | None
     scorer: ScorerLike | Sequence[ScorerLike] | None
     policy: Mapping[str, Any] | None
+    critical: Sequence[str] | None
     split: Split | None
     limit: int | None
     max_tokens: int | None
@@ -48,6 +52,7 @@ class RunOptions(TypedDict, total=False):
     allow_unpinned: bool
     resume: bool
     cluster: str | None
+    target: str | None
     config: str | Path | Mapping[str, Any] | Config | None
 
 
@@ -58,6 +63,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "allow_unpinned": (int, "True or False"),
     "resume": (int, "True or False"),
     "cluster": (str, "an address"),
+    "target": (str, "an address or a name"),
     "config": (str | PathLike | Mapping | Config, "a path, or a mapping of the config's sections"),
 }
 
@@ -75,6 +81,9 @@ def _fault(name: str, value: Any) -> str | None:
     if name in ("limit", "max_tokens", "concurrency"):
         is_count = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1
         return None if is_count else "a whole number of at least 1"
+    if name == "critical":
+        is_text = isinstance(value, Iterable) and all(isinstance(one, str) for one in value)
+        return None if is_text else "text or a list of texts"
     if name == "split":
         return None if value in get_args(Split) else "'dev', 'heldout' or 'all'"
     kind, wanted = _KINDS.get(name, (object, ""))

@@ -1,6 +1,7 @@
 """Runs in one file, to be merged into another store.
 
-A pack is gzipped JSON Lines: a cover, then for each run a heading and one line per outcome.
+A pack is gzipped JSON Lines: a cover, then for each run a heading and one line per outcome, then one line
+per image.
 """
 
 import gzip
@@ -17,17 +18,19 @@ from msgspec.structs import replace
 
 from slmgate.data.hashing import content
 from slmgate.errors import DataError
+from slmgate.files.images import known, read_image
 from slmgate.files.rows import check_file
 from slmgate.files.text import bounded_reader
 from slmgate.files.writing import replacing
-from slmgate.limits import MAX_LINE_BYTES, MAX_OUTPUT_BYTES, MAX_UNPACKED_BYTES
+from slmgate.limits import MAX_IMAGE_BYTES, MAX_LINE_BYTES, MAX_OUTPUT_BYTES, MAX_UNPACKED_BYTES
 from slmgate.progress import log
 from slmgate.records import Generation, Outcome, Run, digest
-from slmgate.store.store import Store
+from slmgate.store.store import Store, images_of
 
-FORMAT = 1
+FORMAT = 2  # Only a pack with images needs it. The others are written as format 1.
 
 _LONGEST_LINE = MAX_LINE_BYTES + MAX_OUTPUT_BYTES
+_LONGEST_IMAGE_LINE = 2 * MAX_IMAGE_BYTES
 _SUPERSEDED = "the store already had another output for it, which `slmgate run` or `gate` will score"
 
 
@@ -45,15 +48,18 @@ class _Heading(Struct):
 
 
 def write_pack(runs: Sequence[Run], path: Path) -> None:
-    lines = [_line(_Cover("slmpack", FORMAT, len(runs)))]
+    images = _images(runs)
+    lines = [_line(_Cover("slmpack", FORMAT if images else 1, len(runs)))]
     for run in runs:
         outcomes = [_line(outcome) for outcome in run.outcomes]
         lines += [_line(_Heading(replace(run, outcomes=[]), _sha256(outcomes))), *outcomes]
-    if sum(map(len, lines)) > MAX_UNPACKED_BYTES or max(map(len, lines)) > _LONGEST_LINE:
+    image_bytes = sum(len(_line(read_image(name))) for name in images)
+    if sum(map(len, lines)) + image_bytes > MAX_UNPACKED_BYTES or max(map(len, lines)) > _LONGEST_LINE:
         raise DataError(f"{path}: these runs are too large to be unpacked again. Pack fewer, or smaller ones.")
     # With no name and no time in it, the same runs give the same bytes.
     with replacing(path) as draft, draft.open("wb") as file, gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
         packed.write(b"".join(lines))
+        packed.writelines(_line(read_image(name)) for name in images)
 
 
 def unpack(store: Store, path: Path) -> list[Run]:
@@ -63,7 +69,11 @@ def unpack(store: Store, path: Path) -> list[Run]:
         return [_merge(store, run, path) for run in runs]
 
 
-def _line(value: Struct) -> bytes:
+def _images(runs: Sequence[Run]) -> list[str]:
+    return sorted({name for run in runs for name in images_of(run)})
+
+
+def _line(value: Struct | bytes) -> bytes:
     return msgspec.json.encode(value) + b"\n"
 
 
@@ -76,9 +86,12 @@ def _read(path: Path) -> list[Run]:
     lines = _lines(path)
     try:
         cover = msgspec.json.decode(next(lines), type=_Cover)
-        if cover.format != FORMAT:
+        if cover.format not in (1, FORMAT):
             raise DataError(f"{path} has format {cover.format}, and this slmgate reads {FORMAT}. Upgrade slmgate.")
         runs = [_read_run(lines) for _ in range(cover.runs)]
+        for name in _images(runs):
+            if known(msgspec.json.decode(lines.send(_LONGEST_IMAGE_LINE), type=bytes)) != name:
+                raise ValueError(f"the image {name} does not match its hash")
         if not runs or next(lines, None) is not None:
             raise ValueError(f"it does not hold the {cover.runs} runs that its header lists")
         return runs
@@ -89,13 +102,15 @@ def _read(path: Path) -> list[Run]:
         lines.close()
 
 
-def _lines(path: Path) -> Generator[bytes, None, None]:
+def _lines(path: Path) -> Generator[bytes, int | None, None]:
+    """A caller can send another limit for the next line."""
+    longest = _LONGEST_LINE
     with gzip.open(path) as packed:
         file = bounded_reader(packed, path, gzip.open)
-        while line := file.readline(_LONGEST_LINE + 1):
-            if len(line) > _LONGEST_LINE:
-                raise ValueError(f"a line is longer than {_LONGEST_LINE:,} bytes")
-            yield line
+        while line := file.readline(longest + 1):
+            if len(line) > longest:
+                raise ValueError(f"a line is longer than {longest:,} bytes")
+            longest = (yield line) or _LONGEST_LINE
 
 
 def _read_run(lines: Iterator[bytes]) -> Run:
@@ -138,10 +153,10 @@ def _merge(store: Store, run: Run, path: Path) -> Run:
 
 
 def _with_standing_outputs(store: Store, outcome: Outcome) -> Outcome:
-    standing = [store.add_generation(g.key, g) if g.key else g for g in outcome.generations]
-    if list(map(_said, standing)) == list(map(_said, outcome.generations)):
-        return replace(outcome, generations=standing)
-    return Outcome(outcome.example, standing, error=_SUPERSEDED)
+    kept = [store.add_generation(g.key, g) if g.key else g for g in outcome.generations]
+    if list(map(_said, kept)) == list(map(_said, outcome.generations)):
+        return replace(outcome, generations=kept)
+    return Outcome(outcome.example, kept, error=_SUPERSEDED)
 
 
 def _said(generation: Generation) -> object:

@@ -1,21 +1,28 @@
 """From a task's examples to requests."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from string import ascii_uppercase
 from typing import Any
 
 from msgspec.structs import replace
 
 from slmgate.config.loading import overridden
+from slmgate.config.spec import PromptSpec, TaskSpec
+from slmgate.data.chat import own_text, with_text
 from slmgate.data.columns import RAW_INPUT
+from slmgate.data.images import is_address
 from slmgate.data.loading import load_dataset
+from slmgate.data.options import options_of
 from slmgate.data.presentation import PROMPT_VARIABLES, present
 from slmgate.data.selection import check_fewshot
 from slmgate.errors import ConfigError, DataError
+from slmgate.files.images import images_in, parts_in
 from slmgate.files.text import read_text
-from slmgate.records import Choosing, Dataset, Example, Message, Prompting, Request, as_text
-from slmgate.runs.choices import build_choosing, continuations, gold_text
+from slmgate.records import Choosing, Continuation, Dataset, Example, Message, Prompting, Request, as_text
 from slmgate.runs.tasks import Task, read_data
 from slmgate.scorers.loading import type_of
+from slmgate.scorers.text import normalized, shown, spellings
 from slmgate.settings import Place
 
 Wording = Callable[[str, Example], str]
@@ -53,6 +60,9 @@ def build_requests(prompting: Prompting, task: Task, examples: Sequence[Example]
         own_instruction, turns = _turns(example, word)
         messages = [*(instruction or own_instruction), *prompting.fewshot, *turns]
         _check_not_empty(turns, example, task)
+        if any(map(is_address, parts_in(messages))):
+            cause = "it has only an image's address, whose content can change. Publish its file again with `data add`"
+            raise DataError(f"{task.dataset.versioned_name}, example {example.id!r}: {cause}.")
         tools = example.extra.get("tools") or None
         choices = continuations(prompting.choose, example, messages) if prompting.choose else ()
         asked = messages, prompting.decoding, tools, prompting.schema, prompting.grammar
@@ -80,7 +90,7 @@ def _check_not_empty(turns: list[Message], example: Example, task: Task) -> None
     said = [turn.get("content") for turn in turns if turn.get("role") != "system"]
     if all(map(_is_blank, said)):
         fix = "Fill in its input, or give the task a `prompt` that uses its other columns."
-        raise DataError(f"{task.dataset.label}, example {example.id!r}: its prompt is empty. {fix}")
+        raise DataError(f"{task.dataset.versioned_name}, example {example.id!r}: its prompt is empty. {fix}")
 
 
 def _is_blank(content: Any) -> bool:
@@ -98,8 +108,8 @@ def _turns(example: Example, word: Wording) -> tuple[list[Message], list[Message
         return [], [{"role": "user", "content": word(example.input, example)}]
     start = int(bool(example.input) and example.input[0].get("role") == "system")
     turns = example.input[start:]
-    if turns and turns[-1].get("role") == "user" and isinstance(text := turns[-1].get("content"), str):
-        turns[-1] = {**turns[-1], "content": word(text, example)}
+    if turns and turns[-1].get("role") == "user" and (text := own_text(turns[-1])) is not None:
+        turns[-1] = with_text(turns[-1], word(text, example))
     return example.input[:start], turns
 
 
@@ -141,13 +151,14 @@ def _wording(prompt: str | None, task_place: Place) -> Wording:
     place = task_place / "prompt"
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
     try:
-        if not (names := prompt_variables(prompt)):
-            raise ConfigError(f"{place}: every example would get the same text. Write {{{{ input }}}} where it goes.")
+        names = prompt_variables(prompt)
         template = environment.from_string(prompt)
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"{place}: not a valid template: {error.message}") from None
 
     def word(text: str, example: Example) -> str:
+        if not names and (text or not images_in(example.input)):
+            raise ConfigError(f"{place}: every example would get the same text. Write {{{{ input }}}} where it goes.")
         try:
             derived = {name: PROMPT_VARIABLES[name](example, text) for name in names & PROMPT_VARIABLES.keys()}
             return template.render(derived | example.extra, input=example.extra.get(RAW_INPUT, text))
@@ -155,3 +166,92 @@ def _wording(prompt: str | None, task_place: Place) -> Wording:
             raise ConfigError(f"{place}: it fails on example {example.id!r}: {error}") from None
 
     return word
+
+
+_MAX_LABELS = 1000
+
+
+def build_choosing(task: Task, spec: TaskSpec) -> Choosing | None:
+    """How a model chooses its answers. `spec` is the task's, with that model's own changes."""
+    if (chosen := spec.choosing) is None:
+        return None
+    _check_generates_nothing(task, spec)
+    by_text = chosen.among == "options" and _golds_are_texts(task)
+    choosing = Choosing(
+        among="option_texts" if by_text else chosen.among if isinstance(chosen.among, str) else "labels",
+        labels=() if chosen.uses_options else _labels(task, spec),
+        per_character=chosen.per_character,
+        delimiter=chosen.delimiter,
+    )
+    for example in task.examples:
+        _check_example(choosing, example, task)
+    return choosing
+
+
+def continuations(choosing: Choosing, example: Example, messages: list[Message]) -> tuple[Continuation, ...]:
+    """One for each answer that the model may give to these messages."""
+    # "refund" is always more likely than "refund_status", unless the model must also stop after it.
+    ends_turn = any(longer.startswith(label) for label, longer in pairwise(sorted(choosing.labels)))
+    return tuple(
+        Continuation(messages, choosing.delimiter or "", text, label, ends_turn, choosing.per_character)
+        for label, text in _choices(choosing, example).items()
+    )
+
+
+def gold_text(choosing: Choosing, example: Example) -> str | None:
+    """The text of the right choice, if the example's gold is one of them."""
+    gold = normalized(spellings(example.expected)[0])
+    return next((text for label, text in _choices(choosing, example).items() if normalized(label) == gold), None)
+
+
+def _choices(choosing: Choosing, example: Example) -> dict[str, str]:
+    """Each answer as the scorer gets it, with the text whose likelihood decides."""
+    if choosing.among == "labels":
+        return {label: label for label in choosing.labels}
+    if choosing.among == "option_texts":
+        return {text: text for text in options_of(example)}
+    lettered = zip(ascii_uppercase, options_of(example), strict=False)
+    return {letter: text if choosing.among == "options" else letter for letter, text in lettered}
+
+
+def _golds_are_texts(task: Task) -> bool:
+    labelled = [example for example in task.dataset.examples if example.expected is not None]
+    by_letter = "choice" in map(type_of, task.spec.scorers)
+    return not by_letter and all(spellings(example.expected)[0] in options_of(example) for example in labelled)
+
+
+def _labels(task: Task, spec: PromptSpec) -> tuple[str, ...]:
+    """The listed labels, or those of a `label` scorer, or the golds of the whole dataset."""
+    assert spec.choosing
+    scorers = [scorer for scorer in task.spec.scorers if isinstance(scorer, dict) and type_of(scorer) == "label"]
+    listed = spec.choosing.among if isinstance(spec.choosing.among, tuple) else scorers and scorers[0].get("labels")
+    written = listed or [e.expected for e in task.dataset.examples if isinstance(e.expected, str | int | float)]
+    labels: dict[str, str] = {}
+    for text in (spellings(label)[0] for label in written):
+        labels.setdefault(normalized(text), text)
+    labels.pop("", None)
+    if not 2 <= len(labels) <= _MAX_LABELS:
+        raise ConfigError(
+            f"{task.place / 'choose'}: it needs from 2 to {_MAX_LABELS:,} different labels, and found {len(labels):,}. "
+            "You can list them, as in `choose: [positive, negative]`."
+        )
+    return tuple(sorted(labels.values()))
+
+
+def _check_generates_nothing(task: Task, spec: TaskSpec) -> None:
+    others = {"episode": spec.episode, "constrain": spec.constrain, "grammar": spec.grammar}
+    others |= {"repeats": spec.repeats > 1, "decoding.temperature": spec.decoding.temperature > 0}
+    for key in filter(others.get, others):
+        raise ConfigError(f"{task.place / 'choose'}: a model that chooses generates no text, so `{key}` cannot apply.")
+
+
+def _check_example(choosing: Choosing, example: Example, task: Task) -> None:
+    if example.extra.get("tools"):
+        cause = "it has tools, which a model that chooses cannot call"
+    elif not (choices := _choices(choosing, example)) or "" in choices.values():
+        cause = "`choose` needs its options, and they are missing or one of them is empty"
+    elif example.expected is not None and gold_text(choosing, example) is None:
+        cause = f"its gold {shown(example.expected)} is not among the choices {shown(list(choices))}"
+    else:
+        return
+    raise DataError(f"{task.dataset.versioned_name}, example {example.id!r}: {cause}.")

@@ -3,25 +3,38 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 from msgspec.structs import replace
 
 from slmgate.backends.base import Backend
-from slmgate.backends.python.function import Function, FunctionModel
-from slmgate.backends.python.loaded import InMemory, LoadedModel, is_a, is_loaded_model
-from slmgate.backends.python.outputs import Outputs
-from slmgate.config.spec import ModelSpec
+from slmgate.backends.loaded import InMemory, LoadedModel, is_a, is_loaded_model
+from slmgate.config.spec import Config, ModelSpec
 from slmgate.config.values import PYTHON
 from slmgate.errors import ConfigError, UsageError
+from slmgate.runs.function import Function, FunctionModel
 from slmgate.runs.model import Model
+from slmgate.runs.options import RunOptions
+from slmgate.runs.replay import Outputs
+from slmgate.runs.tasks import Task
 from slmgate.settings import Place
-
-if TYPE_CHECKING:
-    from slmgate.runs.project import Project
+from slmgate.store.store import Store
 
 
-def open_python_model(project: "Project", value: object, name: str | None, others: Sequence[Model]) -> Model:
+class Surroundings(Protocol):
+    """What a Python value needs of the call that it was passed to."""
+
+    config: Config
+    options: RunOptions
+
+    @property
+    def store(self) -> Store: ...
+
+    @property
+    def tasks(self) -> list[Task]: ...
+
+
+def open_python_model(project: Surroundings, value: object, name: str | None, others: Sequence[Model]) -> Model:
     """The model that a Python value is.
 
     Args:
@@ -37,7 +50,7 @@ def open_python_model(project: "Project", value: object, name: str | None, other
     for other in others:
         _check_apart(backend, other.backend)
     taken = {*project.config.models, *(other.name for other in others)}
-    names = (backend.name + f" ({number})" * (number > 1) for number in count(1))
+    names = (f"{backend.name} ({number})" if number > 1 else backend.name for number in count(1))
     name = name or next(free for free in names if free not in taken)
     # Where weights are unknown, the source identifies the model. So it is never just a name, which others may share.
     spec = replace(given, source=f"{PYTHON}:{identity.sha256[:32]}", backend=PYTHON, unpinned=True, options={})
@@ -64,7 +77,7 @@ def _with_settings(value: object, settings: dict[str, Any], place: Place) -> obj
     raise ConfigError(f"{place / min(settings)}: unknown key. A function's settings go in `slmgate.FunctionModel`.")
 
 
-def _backend(project: "Project", value: Any) -> Function | InMemory | Outputs:
+def _backend(project: Surroundings, value: Any) -> Function | InMemory | Outputs:
     concurrency = project.options.get("concurrency")
     if project.options.get("cluster") and (_as_loaded(value) or isinstance(value, FunctionModel) or callable(value)):
         raise UsageError("A function or a loaded model runs in this process, so it cannot use `cluster`.")

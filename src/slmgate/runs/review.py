@@ -1,24 +1,25 @@
-"""Shows how a task's data was read, and warns of signs that it was misread."""
+"""Shows how a task's data was read, and stops or warns at signs that it was misread."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import msgspec
 
 from slmgate.config.spec import Config, TaskSpec
-from slmgate.data.chat import text_of
-from slmgate.data.columns import CALL, PART_OF, RAW_INPUT, texts_in
-from slmgate.data.options import option_columns, options_of
-from slmgate.data.shapes.conversations import CHOSEN_KEYS, REJECTED_KEYS
-from slmgate.data.shapes.tagging import TAG_KEYS
+from slmgate.data.chat import TEMPLATE_TOKEN, text_of
+from slmgate.data.columns import CALL, LOGGED_KEYS, PART_OF, RAW_INPUT, asking, gold_candidates, shown_row, texts_in
+from slmgate.data.images import IMAGE_KEYS, listed_images
+from slmgate.data.options import PASSAGE_KEYS, has_too_many_options, option_columns, options_of
+from slmgate.data.shapes import CHOSEN_KEYS, REJECTED_KEYS, TAG_KEYS
 from slmgate.data.variants import VARIANT, source_id
 from slmgate.data.versions import is_labelled
-from slmgate.errors import UsageError
-from slmgate.files.rows import column_name
+from slmgate.errors import DataError, UsageError
+from slmgate.files.images import content_text, images_in
+from slmgate.files.rows import column_name, from_json
 from slmgate.progress import log
-from slmgate.records import Dataset, Example, Request, as_text
+from slmgate.records import Dataset, Example, Message, Request, as_text
 from slmgate.results.datasets import Preview
 from slmgate.runs.prompts import build_prompting, build_requests, prompt_variables
 from slmgate.runs.tasks import Task, build_task, read_data
@@ -31,15 +32,27 @@ _SHOWN_MESSAGES = 6
 _ENOUGH_TO_TELL = 20
 # Three words in a row, or a run of a script that is written without spaces.
 _PROSE = re.compile(r"\w\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]{8}")
-_PARTS_OF_A_QUESTION = ("choices", "options", "system", "image", "images", "audio", "audios", "video", "videos")
+_PARTS_OF_A_QUESTION = ("choices", "options", "system", "audio", "audios", "video", "videos")
 _NEVER_SENT = {
-    *("tools", "functions", "check", "calls", "state", "expected_state", "reply", "logged_output", "tokens"),
+    *(
+        "tools",
+        "functions",
+        "check",
+        "calls",
+        "state",
+        "expected_state",
+        "reply",
+        "tokens",
+        "predict",
+        "prediction",
+        "logged_output",
+    ),
     *(RAW_INPUT, PART_OF, CALL, *TAG_KEYS, *CHOSEN_KEYS, *REJECTED_KEYS),
 }
 
 
 def review(task: Task, *, show_first: bool) -> None:
-    """Logs the warnings about a task's data.
+    """Raises where a task's score would mean nothing, and logs the warnings about its data.
 
     Args:
         task: A task whose prompt is valid.
@@ -51,17 +64,70 @@ def review(task: Task, *, show_first: bool) -> None:
         log.warning("%s: %s", task.name, warning)
 
 
+def refuse_unclear_gold(name: str, examples: Sequence[Example]) -> None:
+    """Raises if no example has a gold because several columns could hold it. `name` starts the message."""
+    if examples and not any(map(is_labelled, examples)):
+        first = _first_shown(examples)
+        if len(candidates := gold_candidates(tuple(first.extra or examples[0].extra))) > 1:
+            cause = f"{name}: the gold could be in {' or '.join(map(repr, candidates))}."
+            raise DataError(asking(cause, {"input": first.input, **first.extra}, "expected", candidates))
+
+
+def _first_shown(examples: Sequence[Example]) -> Example:
+    return next((example for example in examples if example.split == "dev"), Example("", "(held out)"))
+
+
+def _refuse_lost_parts(task: Task, unused: list[str]) -> None:
+    """A question without its passage or its options is another question."""
+    exempt = _exempt(task)
+    _refuse_unread_images(task, exempt)
+    for example in task.examples if not task.own_prompt else ():
+        if example.extra and has_too_many_options(example):
+            [key, *_] = option_columns(tuple(example.extra))
+            if column_name(key) not in exempt:
+                fix = f"Give the task a `prompt` that lists {{{{ {key} }}}}, and a scorer such as `label`."
+                fix += f" If the input lists them itself, set `columns: {{ignore: [{key}]}}`."
+                raise DataError(f"{task.name}, example {example.id!r}: it has more than 26 options. {fix}")
+    for key in unused:
+        having = [example for example in task.examples if key in example.extra]
+        options = option_columns(tuple(having[0].extra))
+        # Two columns `a` and `b` are seldom options.
+        if column_name(key) in PASSAGE_KEYS or (key in options and len(options) != 2):
+            first = _first_shown(having)
+            variable = "lettered_options" if key in options and options_of(having[0]) else key
+            cause = f"{task.name}: the column `{key}` is not sent, so the model would answer without it."
+            fix = f"Put {{{{ {variable} }}}} in the task's `prompt`, or leave it out on purpose with"
+            shown = shown_row({"input": first.input, **first.extra})
+            raise DataError(
+                f"{cause}\n{shown}\n{fix} `columns: {{ignore: [{', '.join(options if key in options else [key])}]}}`."
+            )
+
+
+def _refuse_unread_images(task: Task, exempt: set[str]) -> None:
+    """Beside an image that is sent, a column such as `image_path` only says where it came from."""
+    keys = {key for example in task.examples for key in example.extra}
+    for key in sorted(key for key in keys if re.search("image|img", key.lower()) and column_name(key) not in exempt):
+        for example in (example for example in task.examples if example.extra.get(key)):
+            value, is_blind = example.extra[key], not images_in(example.input)
+            if column_name(key) in IMAGE_KEYS or (listed_images(value) and (is_blind or isinstance(value, dict))):
+                raise DataError(
+                    f"{task.name}, example {example.id!r}: its `{key}` was not read as an image, so the model would "
+                    "answer without it. Give the path of an image file in a column `image` or `images`, and publish an "
+                    f"older dataset again. To leave it out on purpose, set `columns: {{ignore: [{key}]}}`."
+                )
+
+
 def review_dataset(config: Config, dataset: Dataset) -> Preview | None:
     """Reviews a released dataset under the first task that uses it, or else as `--data` would run it."""
     uses = ((name, spec) for name, spec in config.tasks.items() if spec.data.partition("@")[0] == dataset.name)
-    name, spec = next(uses, (None, convert({"data": dataset.label}, TaskSpec, Place())))
+    name, spec = next(uses, (None, convert({"data": dataset.versioned_name}, TaskSpec, Place())))
     try:
-        read = read_data(dataset.label, config.root, spec.columns) if name else dataset
+        read = read_data(dataset.versioned_name, config.root, spec.columns) if name else dataset
         task = build_task(config, name, spec, read, "all", None)
         review(task, show_first=False)
         return preview(task)
     except UsageError as error:
-        log.warning("A run on %s would stop: %s", dataset.label, error)
+        log.warning("A run on %s would stop: %s", dataset.versioned_name, error)
         return None
 
 
@@ -86,12 +152,13 @@ def preview(task: Task) -> Preview | None:
 
 def preview_text(first: Preview) -> str:
     """Each line of data stands behind a bar, so that a CI log cannot take it for a command."""
-    said = [(str(turn.get("role")), text_of(turn) or turn.get("tool_calls") or "") for turn in first.messages]
+    said = [(str(turn.get("role")), _said(turn) or turn.get("tool_calls") or "") for turn in first.messages]
     if len(said) > _SHOWN_MESSAGES:
         said[2:-3] = [("...", f"{len(said) - 5} more messages")]
     graded = [("tools", ", ".join(first.tools) or None), ("gold", first.expected), ("check", first.check)]
     parts = [*said, *((name, value) for name, value in graded if value is not None)]
-    parts += [("gold", "(none)")] * (first.expected is None and first.check is None)
+    if first.expected is None and first.check is None:
+        parts.append(("gold", "(none)"))
     lines = [f"The first example ({first.id}), as the model will see it:"]
     for name, value in [*parts, ("scorer", ", ".join(first.scorers))]:
         text = as_text(value)
@@ -100,6 +167,10 @@ def preview_text(first: Preview) -> str:
         for number, line in enumerate(text.splitlines() or [""]):
             lines.append(f"  {'' if number else name[:9]:<9} | {line}".rstrip())
     return "\n".join(lines)
+
+
+def _said(turn: Message) -> str:
+    return content_text(turn) if images_in([turn]) else text_of(turn)
 
 
 def _requests(task: Task, examples: list[Example]) -> list[Request]:
@@ -115,15 +186,22 @@ def _warnings(task: Task) -> Iterator[str]:
     examples = task.examples
     chooses_scorer = not (task.spec.scorers or task.spec.episode)
     if chooses_scorer and not any(map(is_labelled, examples)):
-        columns = ", ".join(dict.fromkeys(key for example in examples[:_SAMPLE] for key in example.extra)) or "none"
+        refuse_unclear_gold(task.name, examples)
+        sliced = (name.partition(":")[0] for example in examples[:_SAMPLE] for name in example.slices if ":" in name)
+        others = [*(key for example in examples[:_SAMPLE] for key in example.extra), *sliced]
+        columns = ", ".join(dict.fromkeys(others)) or "none"
         fix = "Name it with `slmgate data add --expected COLUMN`, or with `columns: {expected: COLUMN}` in the task."
         yield f"no example has a gold answer. The other columns are: {columns}. {fix}"
     fix = "Put it in the task's `prompt`, or list it under `columns: {ignore: [...]}`."
-    for name in (unused := _unused_columns(task)):
+    unused = _unused_columns(task)
+    _refuse_lost_parts(task, unused)
+    for name in unused:
         yield f"the column `{name}` is not sent to the model, and no scorer uses it. {fix}"
     for name in _deciding_columns(task):
         if name not in unused:
             yield f"the column `{name}` is not sent, but examples that differ in it have different golds. {fix}"
+    if any(isinstance(example.input, str) and TEMPLATE_TOKEN.search(example.input) for example in examples[:_SAMPLE]):
+        yield "its inputs hold a chat template's tokens, so a template is applied twice. Write them as `messages`."
     with_tools = [example for example in examples if example.extra.get("tools")]
     if with_tools and chooses_scorer and all(example.expected == [] for example in with_tools):
         yield "no example expects a tool call, so a model that never makes one gets a full score."
@@ -156,6 +234,8 @@ def _wanted_texts(example: Example, key: str) -> list[str]:
     """What of a column the model may need: its prose, or all of it if its name says that it is part of a question."""
     if key in option_columns(tuple(example.extra)) and (options := options_of(example)):
         return options
+    if column_name(key) in LOGGED_KEYS and not isinstance(from_json(example.extra[key]), str):
+        return []  # An answer in its wrapping.
     texts = [text.strip() for text in texts_in(example.extra[key])]
     was_the_input = key == "original_input" and isinstance(example.extra[key], str)
     is_part = was_the_input or column_name(key) in _PARTS_OF_A_QUESTION

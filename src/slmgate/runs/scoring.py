@@ -1,12 +1,18 @@
 """Turns a task's generations into outcomes, with each of its scorers."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from math import isfinite
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from slmgate.errors import ConfigError, DataError
+from slmgate.config.spec import EpisodeSpec
+from slmgate.errors import ConfigError, DataError, UsageError
 from slmgate.hashing import hashed
 from slmgate.records import (
     CORPUS_METRICS,
@@ -14,25 +20,69 @@ from slmgate.records import (
     GOLD_PROBABILITY,
     RECALL,
     SCORE,
+    Dialogue,
     Example,
     Generation,
     Identity,
     Outcome,
+    Prompting,
+    Request,
     Score,
     digest,
 )
-from slmgate.runs.counting import Counting
+from slmgate.runs.episodes.grading import FINISHED, VERSION, EpisodeGrader, Gold
+from slmgate.runs.episodes.playing import Episodes
 from slmgate.runs.model import Model
-from slmgate.runs.prompts import prompted
+from slmgate.runs.prompts import build_requests, prompted
 from slmgate.runs.rounds import play
 from slmgate.runs.tasks import Task
-from slmgate.scorers.asking import AskingScorer
-from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
+from slmgate.scorers.base import Answer, AskingScorer, Context, Scorer, ScorerSettings, Unscored
 from slmgate.scorers.confidence import Confidence, ConfidenceSettings, Derived, GoldProbability
 from slmgate.scorers.confusion import recurring_labels
 from slmgate.scorers.loading import load_scorers
 from slmgate.scorers.text import answer_of
 from slmgate.scorers.validity import Validity
+
+
+class Counting:
+    """`names` maps the scorer's own name for each metric to the one that it has in the task."""
+
+    def __init__(self, scorer: Scorer, names: Mapping[str, list[str]]) -> None:
+        from slmgate.stats.corpus import Formula
+
+        self._scorer = scorer
+        self.source = scorer.settings.name or scorer.settings.type
+        self.formulas = {names[own][0]: text for own, text in scorer.corpus_metrics().items()}
+        self._used: set[str] = set()
+        for own, text in scorer.corpus_metrics().items():
+            try:
+                self._used |= Formula(text).counts
+            except ValueError as error:
+                raise ConfigError(f"{scorer.context.place}: the formula of {own!r} cannot be used: {error}.") from None
+
+    def mean(self, repeats: Sequence[Score]) -> dict[str, float] | Unscored:
+        """One example's counts, averaged over its repeats."""
+        counts: dict[str, float] = defaultdict(float)
+        for score in repeats:
+            for key, value in score.counts.items():
+                # A misspelt count would be 0 in its formula, and on both sides alike.
+                if key.partition(".")[0] not in self._used or not isfinite(value):
+                    cause = f"which is none of {', '.join(sorted(self._used))}" if isfinite(value) else f"of {value}"
+                    return Unscored(f"the {self._scorer.settings.type} scorer gave the count {key!r}, {cause}")
+                counts[key] += value / len(repeats)
+        return dict(counts)
+
+    def metrics(self, examples: Sequence[Example]) -> set[str]:
+        """The metrics' names, with one for each class. The classes are those that an empty answer misses."""
+        stems = [name.removesuffix(EACH_CLASS) for name in self.formulas if name.endswith(EACH_CLASS)]
+        classes: set[str] = set()
+        for example in examples if stems else ():
+            with suppress(Exception):  # Scoring the example reports the fault.
+                if isinstance(score := self._scorer.score(example, Answer("")), Score):
+                    classes.update(key.partition(".")[2] for key in score.counts)
+        whole = {name for name in self.formulas if not name.endswith(EACH_CLASS)}
+        return whole | {f"{stem}.{name}" for stem in stems for name in classes if name}
+
 
 _Result = Score | Unscored | None
 
@@ -60,6 +110,7 @@ class Scoring:
             self._name_metrics(scorer, self._details(scorer) | scorer.corpus_metrics().keys())
             if scorer.corpus_metrics():
                 self._counting[scorer] = Counting(scorer, self._names[scorer])
+        self.formulas = {name for counting in self._counting.values() for name in counting.formulas}
         self.corpus_metrics = self._corpus_metrics()
         self.metrics = {name for name in self.metrics if not name.endswith(EACH_CLASS)} | self.corpus_metrics
         self.lower_is_better = {
@@ -129,14 +180,16 @@ class Scoring:
             except ValueError as error:
                 cause = f"the {scorer.settings.type} scorer cannot grade it: {str(error).rstrip('.')}"
                 end = "" if cause.endswith("?") else "."
-                raise DataError(f"{self._task.dataset.label}, example {example.id!r}: {cause}{end}") from None
+                raise DataError(f"{self._task.dataset.versioned_name}, example {example.id!r}: {cause}{end}") from None
             details.update(scorer.details(example))
         return details
 
     def _name_metrics(self, scorer: Scorer, details: set[str]) -> None:
         """If an earlier scorer has a detail of the same name, this one is prefixed with its scorer's name."""
         name = scorer.settings.name
-        own = [SCORE] * (scorer is self._scorers[0]) + [name] * (name not in (None, SCORE))
+        own = [SCORE] if scorer is self._scorers[0] else []
+        if name is not None and name != SCORE:
+            own.append(name)
         names = {detail: [f"{name}.{detail}" if detail in self.metrics else detail] for detail in details}
         if name in self.metrics or name in details:
             raise ConfigError(f"{scorer.context.place}: the name {name!r} is already used by another metric.")
@@ -241,3 +294,56 @@ def _blame(score: Score, generation: Generation) -> tuple[str | None, str | None
     if generation.finish_reason != "length":
         return score.reason, score.failure
     return f"{score.reason} (the token limit cut the output)", "cut off" if score.extracted is None else score.failure
+
+
+def scoring_for(task: Task, model: Callable[[str], Model]) -> Scoring:
+    """The scoring of any task. `model` opens the model that a scorer asks."""
+    return EpisodeScoring(task, task.spec.episode, model) if task.spec.episode else Scoring(task, model)
+
+
+class EpisodeScoring(Scoring):
+    """An example's generations are the steps of its episode. The task's scorers grade each turn's final answer."""
+
+    def __init__(self, task: Task, spec: EpisodeSpec, model: Callable[[str], Model]) -> None:
+        context = Context(task.place / "episode")
+        self.episodes = Episodes(spec, context)
+        self._grader = EpisodeGrader(self.episodes, context, has_scorers=bool(task.spec.scorers))
+        golds = [gold for example in task.examples for gold in self._validated(example, task)]
+        answers = [gold.answer for gold in golds if gold.answer]
+        super().__init__(
+            dataclasses.replace(task, examples=answers, dataset=replace(task.dataset, examples=answers)), model
+        )
+        if SCORE in self.lower_is_better or task.policy.sign(SCORE) < 0 or any(s.pairwise for s in self.asking):
+            raise ConfigError(f"{context.place}: it needs a score where higher is better, and no pairwise judge.")
+        self.metrics |= {FINISHED} | {
+            f"episode.{name}" for gold in golds for name, value in gold._asdict().items() if value is not None
+        }
+
+    def dialogues(
+        self, model: Model, prompting: Prompting, examples: Sequence[Example]
+    ) -> Iterator[Dialogue[list[Generation]]]:
+        """Each example's episode, for a model with this prompting."""
+        if model.identity.answers_by:
+            raise UsageError(f"{model.name} is a file of outputs, so it cannot play the episodes of {self._task.name}.")
+
+        def request_for(example: Example, repeat: int) -> Request:
+            return build_requests(prompting, self._task, [example])[repeat]
+
+        return (self.episodes.dialogue(example, request_for, prompting.repeats) for example in examples)
+
+    def manifest(self) -> list[dict[str, Any]]:
+        executor = self.episodes.tools.executor
+        settings = msgspec.json.decode(msgspec.json.encode(self.episodes.spec))
+        own = {"type": "episode", **settings, "execute": executor and executor.manifest(), "version": VERSION}
+        return [*super().manifest(), own]
+
+    def outcomes(self, examples: Sequence[Example], generations: Sequence[list[Generation]]) -> list[Outcome]:
+        return self._grader.outcomes(examples, generations, super().outcomes)
+
+    def _validated(self, example: Example, task: Task) -> list[Gold]:
+        try:
+            return self._grader.validate(example)
+        except ValueError as error:
+            raise DataError(
+                f"{task.dataset.versioned_name}, example {example.id!r} is not a usable episode: {error}."
+            ) from None

@@ -7,21 +7,22 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from slmgate.config.loading import overridden
+from slmgate.config.loading import policy_for
 from slmgate.config.policy import Policy
 from slmgate.config.spec import ColumnsSpec, Config, SuiteSpec, TaskSpec
 from slmgate.config.values import scorer_specs
 from slmgate.data.columns import Columns
+from slmgate.data.images import IMAGE_KEYS
 from slmgate.data.loading import is_data_file, load_dataset, ready_task
 from slmgate.data.presentation import present
 from slmgate.data.selection import select
 from slmgate.data.values import dataset_of
 from slmgate.data.variants import with_variants
-from slmgate.episodes.script import whole_conversations
 from slmgate.errors import ConfigError, DataError, UsageError
-from slmgate.files.rows import Reading
+from slmgate.files.rows import Reading, column_name
 from slmgate.files.text import read_text
 from slmgate.records import Dataset, Example, Split
+from slmgate.runs.episodes.script import whole_conversations
 from slmgate.runs.options import RunOptions
 from slmgate.scorers.loading import type_of
 from slmgate.settings import Place, convert, suggest
@@ -73,19 +74,13 @@ def with_options(spec: TaskSpec, options: RunOptions) -> TaskSpec:
     return spec
 
 
-def task_policy(config: Config, name: str, spec: TaskSpec) -> Policy:
-    """A metric direction that `gate` sets for the other tasks does not apply to a smoke task."""
-    general = replace(config.gate, lower_is_better=()) if spec.smoke else config.gate
-    return overridden(general, spec.gate, config.place / "tasks" / name / "gate")
-
-
 def _specs(config: Config, suite: SuiteSpec | None, options: RunOptions) -> list[tuple[str | None, TaskSpec]]:
     task, data = (str(options.get(key)) if options.get(key) is not None else None for key in ("task", "data"))
     if data is not None:
-        reference = str(Path(data).absolute() if is_data_file(Path(data)) else data)
+        locator = str(Path(data).absolute() if is_data_file(Path(data)) else data)
         if task is not None:
-            return [(task, replace(_named(config, task, Place()), data=reference))]
-        return [(None, convert({**(ready_task(reference, config.root) or {}), "data": reference}, TaskSpec, Place()))]
+            return [(task, replace(_named(config, task, Place()), data=locator))]
+        return [(None, convert({**(ready_task(locator, config.root) or {}), "data": locator}, TaskSpec, Place()))]
     place = config.place / "suites" / str(options.get("suite")) / "tasks" if suite else Place()
     names = suite.tasks if suite else config.tasks if task is None else [task]
     if not names:
@@ -107,15 +102,18 @@ def _check_overrides(config: Config) -> None:
             _named(config, task, config.place / "models" / model / "tasks" / task)
 
 
-def read_data(reference: str, root: Path, given: ColumnsSpec) -> Dataset:
+def read_data(locator: str, root: Path, given: ColumnsSpec) -> Dataset:
     """A dataset or a file, read as a task's `columns` say."""
     separator = "\t" if given.separator == "tab" else given.separator
-    reading = Reading(encoding=given.encoding, separator=separator, sheet=given.sheet, columns=given.header)
-    return load_dataset(reference, root, _columns(given), reading)
+    reading = Reading(
+        encoding=given.encoding, separator=separator, sheet=given.sheet, columns=given.header, rows=given.rows
+    )
+    return load_dataset(locator, root, _columns(given), reading)
 
 
 def _columns(given: ColumnsSpec) -> Columns:
-    return Columns(id=given.id, input=given.input, expected=given.expected, slices=given.slices)
+    images = not any(column_name(name) in IMAGE_KEYS for name in given.ignore)
+    return Columns(id=given.id, input=given.input, expected=given.expected, slices=given.slices, images=images)
 
 
 def with_shape(spec: TaskSpec, dataset: Dataset) -> tuple[TaskSpec, Dataset]:
@@ -154,7 +152,7 @@ def build_task(
     place = config.place / "tasks" / name
     examples = select(dataset, split, limit)
     if not examples:
-        raise DataError(f"{dataset.label} has no examples in the split {split!r}.")
+        raise DataError(f"{dataset.versioned_name} has no examples in the split {split!r}.")
     return Task(
         name=name,
         spec=spec,
@@ -164,7 +162,7 @@ def build_task(
         split=split,
         limit=limit,
         schema=_read_schema(place.path(spec.schema)) if spec.schema else None,
-        policy=task_policy(config, name, spec),
+        policy=policy_for(config, name, spec),
         own_prompt=own_prompt,
     )
 

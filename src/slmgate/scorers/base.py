@@ -1,35 +1,15 @@
 """The `Scorer` base class, which built-in scorers and plugins extend."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from math import exp
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from slmgate.errors import ConfigError
-from slmgate.records import Example, Score
+from slmgate.records import Answer as Answer
+from slmgate.records import Dialogue, Example, Score
 from slmgate.settings import Place
-
-
-class Answer(Struct, frozen=True):
-    """What a generation says once its reasoning is taken out.
-
-    `logprobs` has the log-probability of each generated token, reasoning included, if the task asked for them.
-    `choices` has the log-probability of each label among all of them, if the model chose by likelihood.
-    """
-
-    text: str
-    tool_calls: list[dict[str, Any]] | None = None
-    logprobs: list[float] | None = None
-    choices: dict[str, float] | None = None
-
-    @property
-    def confidence(self) -> float | None:
-        """The probability of this answer, or None if the backend gave no probabilities."""
-        if self.choices:
-            return exp(self.choices[self.text]) if self.text in self.choices else 0.0
-        return exp(min(sum(self.logprobs), 0.0)) if self.logprobs else None
 
 
 class Unscored(Struct, frozen=True):
@@ -112,3 +92,21 @@ def expected_of(example: Example) -> Any:
     if example.expected is None or (isinstance(example.expected, str) and not example.expected.strip()):
         raise ValueError("it has no `expected`")
     return example.expected
+
+
+class AskingScorer(Scorer):
+    """A scorer that asks a model. Its requests are batched, stored and resumed like any others."""
+
+    @property
+    def model(self) -> str:
+        """The model to ask: a name from the config, or a source."""
+        raise NotImplementedError
+
+    @property
+    def pairwise(self) -> bool:
+        """Whether it needs both sides' answers, so that a single run gets no score from it."""
+        return False
+
+    def grade(self, example: Example, answer: Answer, task: str) -> Dialogue[Score | Unscored]:
+        """Asks the model about one answer."""
+        raise NotImplementedError

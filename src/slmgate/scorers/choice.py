@@ -1,4 +1,4 @@
-"""The letter that an answer chooses."""
+"""The letter that an answer chooses, or all the letters where several are right."""
 
 import re
 from collections.abc import Iterator
@@ -8,14 +8,15 @@ from msgspec import Meta
 
 from slmgate.records import Example, Score
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, expected_of
+from slmgate.scorers.check import refusal_in
 from slmgate.scorers.hedges import RETRACTION, gives_no_answer
 from slmgate.scorers.languages import LANGUAGES, column
-from slmgate.scorers.refusal import refusal_in
 from slmgate.scorers.statements import REACH, Statement, decisive, statements
 from slmgate.scorers.text import composed, input_text, shown, spellings, turns
 
 Letters = frozenset[str]
 
+_RUN_OF_LETTERS = re.compile(r"(?<![A-Za-z])[A-Z]{2,26}(?![A-Za-z])")
 _EMPHASISED = re.compile(r"(?<!\w)[*_`$]{1,3}([A-Za-z\d])[*_`$]{1,3}(?!\w)")
 _DECORATION = re.compile(r"\\(?:text|math)\w*|\\[()\[\]]|[*_`$]")
 _LETTER = re.compile(r"(?<![A-Za-z\dÀ-ɏ°'’&-])(?<![A-Za-z\d]\.)[A-Za-z\d](?![A-Za-z\dÀ-ɏ+#&]|['’-][A-Za-z]|\.\w)")
@@ -88,39 +89,44 @@ class Choice(Scorer):
     def __init__(self, settings: ChoiceSettings, context: Context) -> None:
         super().__init__(settings, context)
         self._choices = frozenset(settings.choices)
+        self._takes_several = any(len(_gold_letters(example)) > 1 for example in context.examples)
 
     def validate(self, example: Example) -> None:
         self._gold(example)
 
     def canonical(self, example: Example, answer: Answer) -> str | None:
         chosen = self._extract(example, answer.text)
-        return min(chosen) if len(chosen) == 1 else None
+        return ", ".join(sorted(chosen)) if len(chosen) == 1 or (chosen and self._takes_several) else None
 
     def score(self, example: Example, answer: Answer) -> Score:
         gold = self._gold(example)
         chosen = self._extract(example, answer.text)
         if not chosen:
             return Score(0.0, None, "the answer chooses no letter", "no choice")
-        if len(chosen) > 1:
+        if len(chosen) > 1 and not self._takes_several:
             return Score(0.0, None, f"the answer names {' and '.join(sorted(chosen))}", "several choices")
-        [letter] = chosen
-        return (
-            Score(1.0, letter)
-            if letter == gold
-            else Score(0.0, letter, f"expected {gold}, got {letter}", "wrong choice")
-        )
+        said = ", ".join(sorted(chosen))
+        if chosen == gold:
+            return Score(1.0, said)
+        return Score(0.0, said, f"expected {', '.join(sorted(gold))}, got {said}", "wrong choice")
 
-    def _gold(self, example: Example) -> str:
-        gold = _in_latin(spellings(expected_of(example))[0], example).strip(" ().").upper()
-        if gold not in self._choices:
+    def _gold(self, example: Example) -> Letters:
+        expected_of(example)
+        if not (gold := _gold_letters(example)) <= self._choices:
             raise ValueError(f"`expected` is {shown(example.expected)}, not one of `choices` ({self.settings.choices})")
         return gold
 
     def _extract(self, example: Example, text: str) -> Letters:
         if named := _named_option(example, text) & self._choices:
             return named
+        if self._takes_several:
+            text = _RUN_OF_LETTERS.sub(lambda run: self._apart(run[0]), text)
         first, *later = (_undecorated(turn, example) for turn in turns(text))
         return next(filter(None, map(self._chosen, [_without_speaker(first, example), *later])), frozenset())
+
+    def _apart(self, run: str) -> str:
+        """`AC` is two letters. A word in capitals seldom has its letters in order."""
+        return ", ".join(run) if list(run) == sorted(set(run) & self._choices) else run
 
     def _chosen(self, text: str) -> Letters:
         stated = sorted([*self._stated(text), *self._endorsed(text)], key=lambda pair: pair[0].start)
@@ -193,6 +199,13 @@ class Choice(Scorer):
             bracketed = text[match.start() - 1 : match.end() + 1] == f"({match[0]})"
             if (match[0].upper() if bracketed else match[0]) in self._choices:
                 yield match
+
+
+def _gold_letters(example: Example) -> Letters:
+    """Several, as a list or as `A, C`, are all needed."""
+    gold = example.expected
+    written = gold if isinstance(gold, list) and gold else spellings(gold)[0].split(", ")
+    return frozenset(_in_latin(spellings(one)[0], example).strip(" ().").upper() for one in written)
 
 
 def _in_latin(text: str, example: Example) -> str:

@@ -22,7 +22,7 @@ class FieldsSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class Fields(Validity):
-    version = 2
+    version = 3
     Settings = FieldsSettings
     settings: FieldsSettings
 

@@ -7,27 +7,28 @@ from contextlib import suppress
 from slmgate.records import Example, Score, as_text
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, expected_of
 from slmgate.scorers.json_text import NoJsonError, find_json
-from slmgate.scorers.text import normalized, shown, spellings, turns
+from slmgate.scorers.text import normalized, shown, spellings, turns, untagged
 from slmgate.settings import suggest
 
 OUTSIDE = "outside_labels"
 
+_KEYS = ("label", "answer", "class", "category", "intent", "sentiment", "classification", "prediction")
 _BETWEEN_WORDS = re.compile(r"(?<=\w)[_ -]+(?=\w)")
 _CAPTION = re.compile(r"^[\w *#]{1,30}[:：]\**\s*+")
 
 
-class LabelSettings(ScorerSettings, frozen=True, kw_only=True):
+class ClassificationSettings(ScorerSettings, frozen=True, kw_only=True):
     """`labels` are those that an answer may give. By default they are the dataset's own."""
 
     labels: tuple[str | int | bool, ...] = ()
 
 
-class Label(Scorer):
-    version = 1
-    Settings = LabelSettings
-    settings: LabelSettings
+class Classification(Scorer):
+    version = 2
+    Settings = ClassificationSettings
+    settings: ClassificationSettings
 
-    def __init__(self, settings: LabelSettings, context: Context) -> None:
+    def __init__(self, settings: ClassificationSettings, context: Context) -> None:
         super().__init__(settings, context)
         golds = (example.expected for example in context.examples if isinstance(example.expected, str | int | float))
         # Spellings that differ only in case or in underscores are one class, under the first of them.
@@ -77,16 +78,26 @@ class Label(Scorer):
         return self._labels.get(_form(written), written)
 
     def _given(self, text: str) -> str:
-        """The whole answer, a JSON object's only value, or the first line without a caption such as "Intent:"."""
+        """The whole answer, a JSON object's label, or the first line without a caption such as "Intent:"."""
+        text = untagged(text)
         if (whole := _form(text)) in self._labels:
             return whole
         with suppress(NoJsonError):
             found = find_json(text)
-            if found.alone and isinstance(found.value, dict) and len(found.value) == 1:
-                return _form(as_text(*found.value.values()))
+            if found.alone and isinstance(found.value, dict) and (label := self._in_object(found.value)) is not None:
+                return label
         first, *rest = _CAPTION.sub("", turns(text)[0]).splitlines() or [""]
         # An answer that lists several labels has chosen none.
         return whole if {_form(line) for line in rest} & self._labels.keys() - {_form(first)} else _form(first)
+
+    def _in_object(self, value: dict[str, object]) -> str | None:
+        """The value under a key that names the label, or the only one that is a label. Two different ones are none."""
+        forms = {key: _form(as_text(inner)) for key, inner in value.items()}
+        named = {form for key, form in forms.items() if key.casefold() in _KEYS or len(forms) == 1}
+        # A number beside other keys may be a confidence, whatever the labels are.
+        known = {form for key, form in forms.items() if form in self._labels and isinstance(value[key], str)}
+        candidates = named & self._labels.keys() or named or known
+        return next(iter(candidates)) if len(candidates) == 1 else None
 
 
 def _form(label: str) -> str:

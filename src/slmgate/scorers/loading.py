@@ -10,7 +10,7 @@ from slmgate.errors import ConfigError
 from slmgate.plugins import load_plugin
 from slmgate.records import SCORE, Example
 from slmgate.scorers.base import Context, Scorer
-from slmgate.scorers.function import Function
+from slmgate.scorers.python import FunctionScorer
 from slmgate.settings import convert
 
 ScorerSpec = str | dict[str, Any]
@@ -36,7 +36,7 @@ def load_scorer(spec: ScorerSpec, context: Context) -> Scorer:
         raise ConfigError(f"{context.place}: a scorer needs a `type`.")
     settings = {"type": spec} if isinstance(spec, str) else spec
     is_function = callable(settings.get("function"))
-    kind: type[Scorer] = Function if is_function else load_plugin("scorer", type_of(spec), context.place)
+    kind: type[Scorer] = FunctionScorer if is_function else load_plugin("scorer", type_of(spec), context.place)
     return kind(convert(settings, kind.Settings, context.place), context)
 
 
@@ -50,6 +50,8 @@ def default_type(examples: Sequence[Example]) -> str:
     if any(example.extra.get("tools") for example in examples):
         return "tool_calls"
     golds = [example.expected for example in examples if example.expected is not None]
+    if any(golds) and all(map(_is_offsets, golds)):
+        return "spans"
     if golds and all(map(_is_object, golds)):
         return "fields"
     return "number" if _are_worked_sums(golds) else "exact"
@@ -64,6 +66,12 @@ def _are_worked_sums(golds: list[Any]) -> bool:
     endings = [gold.rpartition("####")[2].strip() if isinstance(gold, str) else gold for gold in golds]
     numbers = [end for end in endings if amount(end) is not None and not re.search(r"\n|\d[.)] +\w", str(end))]
     return 2 * len(numbers) > len(golds)
+
+
+def _is_offsets(gold: Any) -> bool:
+    return isinstance(gold, list) and all(
+        type(span) is list and list(map(type, span)) == [int, int, str] for span in gold
+    )
 
 
 def _is_object(gold: Any) -> bool:

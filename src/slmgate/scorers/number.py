@@ -54,7 +54,13 @@ _LEAD_IN = re.compile(
 )
 _IRRATIONAL_BEFORE = re.compile(r"(?:sqrt|√|\blog|\bln|\bsin|\bcos|\btan)[ {(]?$|(?:π|pi|\})\}?[/{]$")
 _IRRATIONAL_AFTER = re.compile(r" ?(?:\\?sqrt|√|π|\\?pi\b|/ ?(?:\\?sqrt|√|π|\\?pi\b))")
-_BETWEEN = re.compile(rf"between \S*\d\S* and {CURRENCY}?$")
+_RANGE = re.compile(
+    rf"(?:between \S*\d\S*(?: \w+)? and"
+    # "It rose from 12 to 18" settles on 18.
+    r"|(?:where|thing|rang\w+|var(?:y|ies|ying)|\bis|\bbe|^\W*+) ?from \S*\d\S*(?: \w+)? (?:up )?to)"
+    rf" {CURRENCY}?$",
+    re.I,
+)
 _CLAUSE_END = re.compile(r"[.!?;](?:\s|$)|[\n。，、；।،]|,? \(|, |\s(?:because|since|which|as)\s")
 _SENTENCE_END = re.compile(r"[.!] |[。।]|,? (?:because|since)\b| \(")
 _BEFORE_AN_ASIDE = re.compile(
@@ -82,7 +88,7 @@ class _Reading(NamedTuple):
 
 
 class Number(Scorer):
-    version = 2
+    version = 3
     Settings = NumberSettings
     settings: NumberSettings
 
@@ -218,7 +224,7 @@ def _last(text: str, point: str) -> _Reading | None:
     earlier_ones = list(numerals(text, near, match.start()))[-2:]
     if len(earlier_ones) == 2 and all(next_in_list(text, earlier) for earlier in earlier_ones):
         return _unclear(text[earlier_ones[0].start() : match.end()])
-    if span := _BETWEEN.search(text, near, match.start()):
+    if span := _RANGE.search(text, near, match.start()):
         return _unclear(span[0] + match[0])
     if earlier_ones and EITHER.search(text, near, match.start()):
         for earlier in earlier_ones:

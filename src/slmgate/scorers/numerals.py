@@ -31,7 +31,7 @@ _EXPONENT = r"\ ?\^\ ?[{(]?(?P<NAME>[-+]?\d++)[})]?"
 _NUMERAL = re.compile(
     rf"""(?=[-\d.\\¼-¾⅐-⅞])
     (?P<minus>(?<![A-Za-z\d)\]%-])-(?:{CURRENCY}\ ?)?)?
-    (?<![\d^_])(?<!\^[{{(-])(?:(?<![A-Za-z])|(?<=\dx)|(?<=USD|EUR|GBP|CHF|usd|eur|gbp|chf))
+    (?<![\d^_])(?<!\^[{{(-])(?:(?<![A-Za-z])|(?<=\dx)|(?<=USD|EUR|GBP|CHF|usd|eur|gbp|chf)|(?<=\b(?:RM|Rp|Rs))(?=\d))
     (?: (?P<other>\d++(?::\d++)++|\d++/\d++/\d++|\d{{4}}-\d\d-\d\d)
       | (?P<counted>{_COUNTED})
       | (?:(?P<whole>\d++)(?:\ and\ |\ ?))??
@@ -50,10 +50,19 @@ _SPELLINGS = {"−": "-", "–": "-", "⁄": "/", "\u00a0": " ", "\u202f": " ", 
 _SPELLINGS |= {"\\,": " ", "\\$": "$", "\\%": "%", "٫": ".", "٬": ",", "．": ".", "－": "-"}
 _SIGN_IN_WORDS = re.compile(r"(?:\b[Nn]egative|(?:^|(?<=\bis )|(?<=[:=] ))minus) (?=\d)")
 _UNIT = r"[^\d()<>≤≥~+-]{0,12}"
-_BEFORE_AMOUNT = re.compile(
-    rf"\s*+(?P<open>\()?(?P<minus>-)?\+?(?:[A-Z]{{1,3}}|(?i:rs|fr|kr|usd|eur)\.?)?{CURRENCY}?\s*"
+_CURRENCY_NAMES = (
+    "RM|Rp|Rs|[Kk]r|Fr|USD|EUR|GBP|CHF|MYR|IDR|INR|SGD|AUD|CAD|HKD|JPY|CNY|RMB|KRW|BRL|MXN|SEK|NOK|DKK|PLN"
 )
-_AFTER_AMOUNT = re.compile(rf"(?:[.,]-)?\s?(?![kKM]\b){_UNIT}(?P<close>\))?\s*")
+_CURRENCY_NAME = re.compile(rf"^[\s(+-]*+(?:{_CURRENCY_NAMES})\.?(?=\d)")
+# After a sum of money, these letters are magnitudes. Elsewhere they may be metres, kelvins or bytes.
+_SHORT_MAGNITUDES = {"k": "thousand", "m": "million", "mm": "million", "mn": "million", "b": "billion", "bn": "billion"}
+_SHORT_SUM = re.compile(
+    rf"((?:{CURRENCY}|\b(?:{_CURRENCY_NAMES})) ?\d[\d.,]{{0,30}}+)((?i:mm|[mb]n?|k)|(?: (?:[KM]|bn|mn)))\b"
+)
+_BEFORE_AMOUNT = re.compile(
+    rf"\s*+(?P<open>\()?(?P<minus>-)?\+?(?:[A-Z]{{1,3}}|(?i:rs|rp|fr|kr|usd|eur)\.?)?{CURRENCY}?\s*"
+)
+_AFTER_AMOUNT = re.compile(rf"(?:[.,]-)?\s?(?![kKM]\b|[bm]n\b){_UNIT}(?P<close>\))?\s*")
 
 
 class Numeral(NamedTuple):
@@ -70,10 +79,11 @@ class Numeral(NamedTuple):
 
 
 def respelled(text: str) -> str:
-    """Replaces typographic and LaTeX signs and spaces with their ASCII forms."""
+    """Replaces typographic and LaTeX signs and spaces with their ASCII forms, and `$2B` with its words."""
     if not text.isascii() or "\\" in text or "{" in text:
         for fancy, plain in _SPELLINGS.items():
             text = text.replace(fancy, plain)
+    text = _SHORT_SUM.sub(lambda short: f"{short[1]} {_SHORT_MAGNITUDES[short[2].strip().lower()]}", text)
     return _SIGN_IN_WORDS.sub("-", text) if "egative " in text or "minus " in text else text
 
 
@@ -127,7 +137,7 @@ def amount(value: Any, point: str = ".") -> Fraction | None:
         return None
     if value.isdecimal():
         return Fraction(int(value))
-    text = respelled(value)
+    text = _CURRENCY_NAME.sub(r"\g<0> ", respelled(value), count=1)
     if not (match := _NUMERAL.search(text)):
         return None
     before, after = _BEFORE_AMOUNT.fullmatch(text[: match.start()]), _AFTER_AMOUNT.fullmatch(text[match.end() :])

@@ -1,9 +1,12 @@
 """The user's own function as a scorer."""
 
+import ast
 import hashlib
+import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
 
@@ -11,9 +14,9 @@ import msgspec
 from msgspec import Meta
 
 from slmgate.errors import ConfigError
+from slmgate.files.fingerprint import fingerprint, name_of
 from slmgate.records import SCORE, Example, Score
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
-from slmgate.scorers.sibling_modules import SiblingModules
 from slmgate.scorers.text import shown
 from slmgate.settings import suggest
 
@@ -77,7 +80,7 @@ class Grading(Scorer):
 
 
 class PythonSettings(GradingSettings, frozen=True, kw_only=True):
-    """`function` is `FILE.py:NAME`. `files` are the others that it depends on."""
+    """`function` is `FILE.py:NAME`. `files` are what it depends on, besides the modules beside it."""
 
     function: str
     files: tuple[str, ...] = ()
@@ -100,6 +103,8 @@ class Python(Grading):
         self._hashes = [hashlib.sha256(source).hexdigest() for source in sources]
         self._siblings = SiblingModules(context.place.path(file).parent)
         self._function = self._load(file, sources[0])
+        imported = (hashlib.sha256(path.read_bytes()).hexdigest() for path in _imported_by(context.place.path(file)))
+        self._hashes += [sha256 for sha256 in imported if sha256 not in self._hashes]
 
     def manifest(self) -> dict[str, Any]:
         settings = {key: value for key, value in super().manifest().items() if key != "corpus_metrics"}
@@ -127,6 +132,23 @@ class Python(Grading):
         return functions[self._name]  # type: ignore[no-any-return]
 
 
+def _imported_by(file: Path) -> list[Path]:
+    """The files beside a script that it imports, directly or through each other. A package counts whole."""
+    found = [file]
+    for path in found:
+        with suppress(SyntaxError, ValueError):
+            for name in sorted(_imported_names(ast.parse(path.read_bytes()))):
+                files = [*file.parent.glob(f"{name}.py"), *sorted(file.parent.glob(f"{name}/**/*.py"))]
+                found += [one for one in files if one not in found]
+    return found[1:]
+
+
+def _imported_names(module: ast.Module) -> set[str]:
+    names = [alias.name for node in ast.walk(module) if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in ast.walk(module) if isinstance(node, ast.ImportFrom) and node.module]
+    return {name.partition(".")[0] for name in names}
+
+
 def _is_number(value: Any) -> bool:
     return hasattr(value, "__float__") and not isinstance(value, str)
 
@@ -134,3 +156,71 @@ def _is_number(value: Any) -> bool:
 def _copied(value: Any) -> Any:
     """As plain JSON values, so that the function can neither change an example nor return what cannot be stored."""
     return msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))
+
+
+# Lets a user's file import the modules beside it, without one folder's `helpers` standing in for another's.
+
+
+class SiblingModules:
+    """The modules that code has imported from one folder. Python knows of them only while that code runs."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self._modules: dict[str, ModuleType] = {}
+        self._added = [str(self._folder)]  # The user's code may add to the search path too.
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """Installed packages come before the folder, and the working directory after it."""
+        search_path, working = sys.path, ("", str(Path.cwd()))
+        sys.path = sorted([*search_path, *self._added], key=working.__contains__)
+        sys.modules.update(self._modules)
+        count = len(sys.modules)
+        try:
+            yield
+        finally:
+            for name in list(sys.modules)[count:] if len(sys.modules) > count else ():
+                if self._holds(name):
+                    self._modules[name] = sys.modules[name]
+            for name in self._modules:
+                sys.modules.pop(name, None)
+            self._added = [entry for entry in sys.path if entry not in search_path]
+            sys.path = search_path
+
+    def _holds(self, name: str) -> bool:
+        """Whether the module, or the package that it is part of, lies in the folder itself."""
+        spec = getattr(sys.modules.get(name.partition(".")[0]), "__spec__", None)
+        places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+        return any(place and Path(place).absolute().parent == self._folder for place in places)
+
+
+# A function that the caller passes from Python, as a scorer.
+
+
+class FunctionSettings(GradingSettings, frozen=True, kw_only=True):
+    function: Any
+
+
+class FunctionScorer(Grading):
+    """It grades as the `python` scorer does. The function's fingerprint stands in for the hash of a file."""
+
+    Settings = FunctionSettings
+
+    def __init__(self, settings: FunctionSettings, context: Context) -> None:
+        super().__init__(settings, context)
+        self._function: Callable[[str, dict[str, Any]], object] = settings.function
+        self._label = name_of(settings.function)
+        self._fingerprint = fingerprint(settings.function)
+        if inspect.iscoroutinefunction(settings.function):
+            raise ConfigError(f"{context.place}: the scorer {self._label} is `async`. A scorer is a plain function.")
+        try:
+            inspect.signature(settings.function).bind("", {})
+        except TypeError as error:
+            raise ConfigError(f"{context.place}: {self._label} must take `(output, example)`: {error}.") from None
+
+    def manifest(self) -> dict[str, Any]:
+        keys = {key: getattr(self.settings, key) for key in ("type", "name", "main", "details", "lower_is_better")}
+        return keys | {"version": self.version, "function": self._label, "fingerprint": self._fingerprint}
+
+    def _call(self, output: str, example: dict[str, Any]) -> object:
+        return self._function(output, example)

@@ -29,7 +29,7 @@ class ToolCallsSettings(ScorerSettings, frozen=True, kw_only=True):
 
 
 class ToolCalls(Scorer):
-    version = 2
+    version = 3
     Settings = ToolCallsSettings
     settings: ToolCallsSettings
 

@@ -1,12 +1,12 @@
 """The mean of paired differences, with its interval and p-values."""
 
+from collections.abc import Hashable, Sequence
 from math import sqrt
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slmgate.stats.bootstrap import RESAMPLES, resampled_sums
 from slmgate.stats.intervals import Z, tango
 from slmgate.stats.significance import Floats, normal_tail
 
@@ -105,3 +105,52 @@ def percentiles(means: Floats) -> Estimate:
         return min(1 / RESAMPLES, normal_tail(-float(signed.mean()) / spread)) if spread else 0.0
 
     return Estimate(float(means[tail - 1]), float(means[-tail]), p_value(means), p_value(-means))
+
+
+RESAMPLES = 10_000
+_BLOCK = 128
+_POOL = 2_000
+
+
+def resampled_sums(values: Floats, seed: int) -> Floats:
+    """The sums of resamples of `values`. With one seed, arrays of one length are resampled at the same places.
+
+    A long resample is assembled from blocks, each picked from a separate pool. Its draws are still independent
+    and uniform, but resamples share blocks, which saves four fifths of the work.
+    """
+    rng = np.random.default_rng(seed)
+    n = len(values)
+
+    def draw(count: int, size: int) -> Floats:
+        sums: Floats = values.take(rng.integers(n, size=(count, size), dtype=np.int32)).sum(axis=1)
+        return sums
+
+    sums = np.zeros(RESAMPLES)
+    for start in range(0, n, _BLOCK):
+        size = min(_BLOCK, n - start)
+        sums += draw(RESAMPLES, size) if n <= 2 * _BLOCK else rng.choice(draw(_POOL, size), RESAMPLES)
+    return sums
+
+
+def link(*keys: Sequence[Hashable | None]) -> Indices | None:
+    """A cluster number for each example, or None if every example stands alone.
+
+    Args:
+        keys: Each holds one key for each example, or None. Examples that share any key are in one cluster.
+    """
+    parents = list(range(len(keys[0])))
+
+    def root(place: int) -> int:
+        while parents[place] != place:
+            parents[place] = parents[parents[place]]
+            place = parents[place]
+        return place
+
+    linked = False
+    for column in keys:
+        first: dict[Hashable, int] = {}
+        for place, key in enumerate(column):
+            if key is not None and (earlier := first.setdefault(key, place)) != place:
+                parents[root(place)] = root(earlier)
+                linked = True
+    return np.array([root(place) for place in range(len(parents))], np.intp) if linked else None

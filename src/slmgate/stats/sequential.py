@@ -44,18 +44,21 @@ def _log_payoffs(values: ArrayLike, mean: float, lowest: float) -> Floats:
 class Bet:
     """What a sequence of draws, none of them under `lowest`, has shown of their mean at any point so far."""
 
-    def __init__(self, values: ArrayLike, lowest: float = -1.0) -> None:
+    def __init__(self, values: ArrayLike, lowest: float = -1.0, weights: ArrayLike | None = None) -> None:
+        """A value's weight, from 0 to 1, scales its stake. A cluster's is its size, over that of the largest."""
         # The wealth peaks at one end of a run of equal values, and most values are 0.
         values = np.asarray(values, float)
-        starts = np.flatnonzero(np.diff(values, prepend=np.inf))
+        weights = np.ones(len(values)) if weights is None else np.asarray(weights, float)
+        starts = np.flatnonzero((np.diff(values, prepend=np.inf) != 0) | (np.diff(weights, prepend=0) != 0))
         self._values, self._counts = values[starts], np.diff(starts, append=len(values))
-        self._lowest = lowest
+        self._lowest, self._weights = lowest, weights[starts]
 
     def p(self, mean: float) -> float:
         """The any-time p-value of the claim that the true mean is at most `mean`."""
         if mean <= self._lowest:
             return float(not np.any(self._values > mean))
-        return float(np.exp(-log_wealth(self._values, mean, self._lowest, self._counts).max(initial=0)))
+        staked = mean + self._weights * (self._values - mean)
+        return float(np.exp(-log_wealth(staked, mean, self._lowest, self._counts).max(initial=0)))
 
     def lower_bound(self, alpha: float) -> float:
         """The highest mean that has been ruled out. It is above the true mean with a chance of at most `alpha`."""

@@ -17,7 +17,7 @@ _OUTPUTS = (
 )
 
 
-class Entry(Struct, gc=False):
+class Excerpt(Struct, gc=False):
     """An outcome without its texts. `score` is None if it could not be scored."""
 
     position: int
@@ -60,7 +60,7 @@ def revisions(store: Store) -> dict[str, str]:
     return dict(store.db.execute("SELECT id, outcomes_sha256 FROM stored_runs"))
 
 
-def entries(store: Store, run: Run) -> list[Entry]:
+def entries(store: Store, run: Run) -> list[Excerpt]:
     """Every outcome of the run whose header is given, in order."""
     tags_of, grade_of = msgspec.json.Decoder(_Tags).decode, msgspec.json.Decoder(_Grade).decode
     found = []
@@ -68,8 +68,14 @@ def entries(store: Store, run: Run) -> list[Entry]:
     for position, example, outcome in store.db.execute(query, _keys(run)):
         tags, grade = tags_of(example), grade_of(outcome)
         heldout, score = tags.split == "heldout", grade.scores.get(SCORE)
-        found.append(Entry(position, tags.id, tags.slices, heldout, score, grade.failure, grade.scores, grade.counts))
+        found.append(Excerpt(position, tags.id, tags.slices, heldout, score, grade.failure, grade.scores, grade.counts))
     return found
+
+
+def questions(store: Store, run: Run) -> dict[str, str]:
+    """Each example's input and gold, by its id."""
+    query = f"SELECT o.example, json_extract(e.body, '$.input', '$.expected', '$.extra') {_OF_RUN}"
+    return dict(store.db.execute(query, _keys(run)))
 
 
 def texts(store: Store, run: Run) -> Iterator[tuple[int, str]]:

@@ -13,10 +13,57 @@ import msgspec
 from msgspec.structs import replace
 
 from slmgate.errors import StoreError, UsageError
+from slmgate.files.images import FOLDER, images_in, keep_images, look_in
 from slmgate.records import Example, Generation, Manifest, Outcome, Run
 from slmgate.results.decision import Decision
-from slmgate.results.ledger import Entry
-from slmgate.store.schema import FORMAT, migrate, stored_format
+from slmgate.results.ledger import Entry, Failures
+
+MIGRATIONS = (
+    """
+    CREATE TABLE stored_generations (key TEXT PRIMARY KEY, body TEXT NOT NULL);
+    CREATE TABLE stored_examples (
+        dataset_sha256 TEXT NOT NULL, id TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (dataset_sha256, id));
+    CREATE TABLE stored_runs (
+        id TEXT PRIMARY KEY, model TEXT NOT NULL, task TEXT NOT NULL, dataset TEXT NOT NULL, time TEXT NOT NULL,
+        manifest TEXT NOT NULL, outcomes_sha256 TEXT NOT NULL);
+    CREATE TABLE stored_outcomes (
+        run TEXT NOT NULL, position INTEGER NOT NULL, example TEXT NOT NULL, body TEXT NOT NULL,
+        PRIMARY KEY (run, position)) WITHOUT ROWID;
+    CREATE TABLE stored_attempts (server TEXT PRIMARY KEY, attempt TEXT NOT NULL)
+    """,
+    # A decision that is made again gets another entry, and shares its body with the first.
+    """
+    CREATE TABLE stored_decisions (id TEXT PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE stored_entries (
+        decision TEXT NOT NULL, time TEXT NOT NULL, candidate TEXT NOT NULL, body TEXT NOT NULL,
+        UNIQUE (decision, time));
+    CREATE INDEX entries_by_candidate ON stored_entries (candidate);
+    CREATE INDEX stored_outcomes_by_example ON stored_outcomes (run, example)
+    """,
+    # The ledger brings the decisions in `unmigrated` up to date when it is opened. The empty id stands for format 1's.
+    """
+    CREATE TABLE stored_failures (
+        weights TEXT NOT NULL, name TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (weights, name));
+    CREATE TABLE stored_unmigrated AS SELECT decision FROM stored_entries UNION SELECT ''
+    """,
+)
+FORMAT = len(MIGRATIONS)
+
+
+def stored_format(db: sqlite3.Connection) -> int:
+    found: int = db.execute("PRAGMA user_version").fetchone()[0]
+    if found > FORMAT:
+        raise StoreError(f"it has format {found}, and this slmgate reads up to {FORMAT}. Upgrade slmgate")
+    return found
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    """Brings the tables up to date, inside the caller's transaction."""
+    for migration in MIGRATIONS[stored_format(db) :]:
+        for statement in migration.split(";"):
+            db.execute(statement)
+    db.execute(f"PRAGMA user_version = {FORMAT}")
+
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,6 +116,7 @@ class Store:
         self.folder = folder
         self.path = folder / "store.sqlite"
         self._open()
+        look_in(folder / FOLDER)
 
     @_explained
     def _open(self) -> None:
@@ -145,6 +193,7 @@ class Store:
         if self.db.execute(query, (run.id, sha256)).fetchone():
             return
         examples = [outcome.example for outcome in run.outcomes]
+        keep_images(images_of(run), self.folder / FOLDER)
         with self.transaction():
             self.db.execute(
                 "INSERT INTO stored_runs VALUES (?, ?, ?, ?, ?, ?, ?) "
@@ -218,11 +267,32 @@ class Store:
             )
 
     @_explained
-    def entries(self, candidates: Sequence[str] | None = None) -> list[Entry]:
-        """The ledger's entries, oldest first: all of them, or those of the candidates with these fingerprints."""
-        chosen = "" if candidates is None else f"WHERE candidate IN ({','.join('?' * len(candidates))})"
-        rows = self.db.execute(f"SELECT body FROM stored_entries {chosen} ORDER BY time, rowid", candidates or ())
+    def entries(self, candidate: str | None = None) -> list[Entry]:
+        """The ledger's entries, oldest first: all of them, or those of the `candidate` with this fingerprint."""
+        chosen, values = ("", ()) if candidate is None else ("WHERE candidate = ?", (candidate,))
+        rows = self.db.execute(f"SELECT body FROM stored_entries {chosen} ORDER BY time, rowid", values)
         return [msgspec.json.decode(body, type=Entry) for (body,) in rows]
+
+    @_explained
+    def add_failures(self, weights: str, name: str, failures: Failures) -> None:
+        """Keeps the `failures` of some `weights` under a `name`, unless that is kept already."""
+        self.db.execute("INSERT OR IGNORE INTO stored_failures VALUES (?, ?, ?)", (weights, name, _json(failures)))
+
+    @_explained
+    def failures(self, weights: str) -> dict[str, Failures]:
+        """All that is kept on these `weights`, by name."""
+        rows = self.db.execute("SELECT name, body FROM stored_failures WHERE weights = ?", (weights,))
+        return {name: msgspec.json.decode(body, type=Failures) for name, body in rows}
+
+    @contextmanager
+    def migrating(self) -> Iterator[set[str]]:
+        """Yields the ids of the decisions of older formats, once. The block is one transaction."""
+        if not self.db.execute("SELECT 1 FROM stored_unmigrated").fetchone():
+            yield set()
+            return
+        with self.transaction():
+            yield {id for (id,) in self.db.execute("SELECT decision FROM stored_unmigrated")}
+            self.db.execute("DELETE FROM stored_unmigrated")
 
     @_explained
     def find_decision(self, prefix: str) -> Decision | None:
@@ -232,6 +302,12 @@ class Store:
         if len(found) > 1:
             raise UsageError(f"Several decisions start with {prefix}: {', '.join(row[0] for row in found)}.")
         return msgspec.json.decode(zlib.decompress(found[0][1]), type=Decision) if found else None
+
+
+def images_of(run: Run) -> list[str]:
+    """The names of the images that a `run` showed its model."""
+    shots = run.manifest.prompting.fewshot if run.manifest else []
+    return images_in(shots, *(outcome.example.input for outcome in run.outcomes))
 
 
 def _header(row: Sequence[str]) -> Run:

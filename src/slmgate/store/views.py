@@ -9,6 +9,7 @@ from contextlib import closing
 from typing import Any
 
 from slmgate.errors import UsageError
+from slmgate.heldout import is_revealed
 from slmgate.store.store import Store
 
 # A variant's id ends in `~KIND-HASH`, and a variant counts in no overall score.
@@ -26,9 +27,9 @@ _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECUR
 _STEPS_BETWEEN_SIGNALS = 100_000
 
 
-def _views(show_heldout: bool) -> dict[str, str]:
+def _views() -> dict[str, str]:
     def text(value: str) -> str:
-        return value if show_heldout else f"iif(json_extract(e.body, '$.split') = 'heldout', NULL, {value})"
+        return value if is_revealed() else f"iif(json_extract(e.body, '$.split') = 'heldout', NULL, {value})"
 
     def total(name: str) -> str:
         return f"(SELECT {_TOTALS[name]} FROM stored_outcomes WHERE run = r.id) AS {name}"
@@ -82,9 +83,9 @@ def totals(store: Store, run_id: str) -> tuple[int, int, float | None]:
     return n, errors, score
 
 
-def query(store: Store, statement: str, *, show_heldout: bool) -> tuple[list[str], list[tuple[Any, ...]]]:
+def query(store: Store, statement: str) -> tuple[list[str], list[tuple[Any, ...]]]:
     """The columns and rows of one SELECT, on a connection of its own that cannot write."""
-    views = _views(show_heldout)
+    views = _views()
     with closing(sqlite3.connect(f"{store.path.absolute().as_uri()}?mode=ro", uri=True)) as db:
         for name, select in views.items():
             db.execute(f"CREATE TEMP VIEW {name} AS {select}")

@@ -1,5 +1,6 @@
 """What the viewer remembers of the stored runs, so that a page need not read them again."""
 
+import re
 import sqlite3
 import threading
 import unicodedata
@@ -13,15 +14,18 @@ from msgspec.structs import replace
 
 from slmgate.data.variants import VARIANT, source_id
 from slmgate.errors import SlmgateError, UsageError
-from slmgate.gating.corpus import corpus_values, definitions
+from slmgate.heldout import is_revealed
 from slmgate.records import OVERALL, SCORE, Example, Outcome, Run
 from slmgate.results.runs import SliceScore
 from slmgate.stats.intervals import wilson
 from slmgate.store import excerpts
-from slmgate.store.excerpts import Entry
+from slmgate.store.excerpts import Excerpt
 from slmgate.store.store import Store
 
 T = TypeVar("T")
+
+# Arabic is written with or without its vowel marks, and with several forms of alef.
+_VOWEL_MARKS, _ALEFS = re.compile("[\u0640\u064b-\u065f\u0670]"), re.compile("[\u0622\u0623\u0625\u0671]")
 
 
 class Figures(NamedTuple):
@@ -57,11 +61,11 @@ class Memory:
 
     def __init__(self) -> None:
         self.figures = _Recent[Figures](200_000, lambda figures: len(figures.slices))
-        self.entries = _Recent[list[Entry]](400_000, len)
+        self.entries = _Recent[list[Excerpt]](400_000, len)
         self.texts = _Recent[dict[int, str]](200_000, len)
 
 
-class Catalog:
+class RunCatalog:
     """The store's runs as they are now. `runs` holds their headers, oldest first."""
 
     def __init__(self, store: Store, memory: Memory) -> None:
@@ -75,7 +79,7 @@ class Catalog:
             raise UsageError(f"The store has no run {run_id!r}.")
         return self.runs[str(found)]
 
-    def entries(self, run: Run) -> list[Entry]:
+    def entries(self, run: Run) -> list[Excerpt]:
         return self._memory.entries.get(self._key(run), lambda: excerpts.entries(self.store, run))
 
     def figures(self, run: Run) -> Figures:
@@ -92,7 +96,7 @@ class Catalog:
 
         def read() -> None:
             with suppress(SlmgateError, sqlite3.Error), Store(self.store.folder) as store:
-                Catalog(store, self._memory).texts(run)
+                RunCatalog(store, self._memory).texts(run)
 
         threading.Thread(target=read, daemon=True).start()
 
@@ -100,19 +104,30 @@ class Catalog:
         return run.id, self._revisions[run.id]
 
 
+def shown(entries: list[Excerpt]) -> list[Excerpt]:
+    """Those of the `entries` whose text a page may quote."""
+    return entries if is_revealed() else [entry for entry in entries if not entry.heldout]
+
+
 def folded(text: str) -> str:
     """The form in which texts are searched. The pages' script uses the same."""
-    return unicodedata.normalize("NFKC", text).lower()
+    text = unicodedata.normalize("NFKC", text).lower()
+    return text if text.isascii() else _ALEFS.sub("\u0627", _VOWEL_MARKS.sub("", text))
 
 
-def _figures(run: Run, entries: list[Entry]) -> Figures:
-    by_slice, by_metric = defaultdict(list), defaultdict(list)
+def is_variant(entry: Excerpt) -> bool:
+    """A variant counts in its own slice, and in no other score."""
+    return len(entry.slices) == 1 and source_id(Example(entry.id, slices=entry.slices)) is not None
+
+
+def _figures(run: Run, entries: list[Excerpt]) -> Figures:
+    by_slice = defaultdict(list)
     for entry in entries:
         for name in entry.slices:
             by_slice[name].append(entry.score)
-    # Variants count in their own slices, and in no other score.
     if any(name.startswith(VARIANT) for name in by_slice):
-        entries = [entry for entry in entries if source_id(Example(entry.id, slices=entry.slices)) is None]
+        entries = [entry for entry in entries if not is_variant(entry)]
+    by_metric = defaultdict(list)
     for entry in entries:
         for metric, value in entry.scores.items():
             by_metric[metric].append(value)
@@ -122,15 +137,17 @@ def _figures(run: Run, entries: list[Entry]) -> Figures:
         metrics={metric: fmean(values) for metric, values in by_metric.items() if metric != SCORE}
         | _corpus_metrics(run, entries),
         failures=dict(Counter(entry.failure for entry in entries if entry.failure).most_common()),
-        unscored=scores[OVERALL].count(None),
+        unscored=sum(entry.score is None for entry in entries),
         heldout=sum(entry.heldout for entry in entries),
     )
 
 
-def _corpus_metrics(run: Run, entries: list[Entry]) -> dict[str, float]:
+def _corpus_metrics(run: Run, entries: list[Excerpt]) -> dict[str, float]:
     """Those of single classes are left out, since a task may have hundreds."""
-    if not definitions(run):
+    if not any(entry.counts for entry in entries):
         return {}
+    from slmgate.gating.corpus import corpus_values  # Most pages need no NumPy.
+
     outcomes = [Outcome(Example(entry.id), counts=entry.counts or {}) for entry in entries]
     values = corpus_values(replace(run, outcomes=outcomes))
     return {metric: value.candidate for metric, value in values.items() if not value.of_class}

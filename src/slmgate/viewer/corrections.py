@@ -1,26 +1,59 @@
-"""Corrected labels and incidents, gathered in a file for `slmgate data relabel` until they are published."""
+"""Corrected labels and incidents, which gather until they are published."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
-from filelock import FileLock
 
+from slmgate.api.labels import data_relabel
+from slmgate.data.corrections import Corrections
+from slmgate.data.labels import Label
 from slmgate.data.registry import Registry
 from slmgate.data.variants import source_id
 from slmgate.errors import DataError, UsageError
-from slmgate.files.rows import read_rows
-from slmgate.files.tables import write_table
-from slmgate.records import Example, Run, as_text
-from slmgate.release.labels import data_relabel
+from slmgate.records import Example, Run, as_text, digest
 from slmgate.report import wording
 from slmgate.store import excerpts
+from slmgate.viewer.catalog import shown
 from slmgate.viewer.visit import Page, Redirect, Visit, address
 
-Corrections = dict[str, dict[str, Any]]
-"""Rows of `{id, expected, incident}`, by id."""
+
+class CorrectionForm(NamedTuple):
+    """An example's `published` label in the latest version, and its `pending` correction.
+
+    `seen` changes with either, and is empty while the example is as the run had it.
+    """
+
+    published: object
+    pending: Label | None
+    seen: str
+
+    @property
+    def expected(self) -> object:
+        return self.pending.expected if self.pending and self.pending.expected is not None else self.published
+
+
+class Forms:
+    """The forms that correct the examples of one `dataset`."""
+
+    def __init__(self, visit: Visit, dataset: str) -> None:
+        self.corrections = _corrections(visit, dataset)
+        self._root, self._dataset = visit.config.root, dataset
+        self._version = Registry(self._root).resolve(dataset)[1]
+
+    def latest(self) -> dict[str, Example]:
+        """The examples of the latest version."""
+        sha256 = Registry(self._root).meta(self._dataset, self._version).sha256
+        return _examples(self._root, self._dataset, self._version, sha256)
+
+    def of(self, run: Run, example: Example) -> CorrectionForm:
+        """The form of an `example` as this `run` had it."""
+        is_latest = run.dataset == f"{self._dataset}@{self._version}"
+        published = (example if is_latest else self.latest().get(example.id, example)).expected
+        pending = self.corrections.current().get(example.id)
+        has_changed = pending or published != example.expected
+        return CorrectionForm(published, pending, digest([published, pending])[:16] if has_changed else "")
 
 
 def dataset_of(visit: Visit, run: Run) -> str | None:
@@ -29,17 +62,18 @@ def dataset_of(visit: Visit, run: Run) -> str | None:
     return name if at and name in Registry(visit.config.root).names() else None
 
 
-def of_dataset(visit: Visit, dataset: str | None) -> Corrections:
-    return _read(_path(visit, dataset)) if dataset else {}
+def of_dataset(visit: Visit, dataset: str | None) -> Forms | None:
+    return Forms(visit, dataset) if dataset else None
 
 
 def pending(visit: Visit) -> Page:
     """Each correction beside the example as the latest version has it."""
-    registry, datasets = Registry(visit.config.root), {}
-    for name in registry.names():
-        if rows := of_dataset(visit, name):
-            examples = {example.id: example for example in registry.load(*registry.resolve(name)).examples}
-            datasets[name] = [(row, examples.get(row["id"])) for row in rows.values()]
+    datasets = {}
+    for name in Registry(visit.config.root).names():
+        forms = Forms(visit, name)
+        if labels := forms.corrections.current():
+            examples = forms.latest()
+            datasets[name] = [(label, examples.get(label.id)) for label in labels.values()]
     return Page("corrections.html", {"datasets": datasets})
 
 
@@ -48,36 +82,43 @@ def correct(visit: Visit) -> Redirect:
     if (dataset := dataset_of(visit, run)) is None:
         raise UsageError(f"{run.dataset} is not a released dataset. Publish it with `slmgate data add` first.")
     example = _example(visit, run, visit["example"])
-    row: dict[str, Any] = {"incident": True} if visit["incident"] else {}
-    if (expected := _typed_label(visit["expected"], example.expected)) is not None:
-        row["expected"] = expected
-    with _editing(_path(visit, dataset)) as rows:
-        rows.pop(example.id, None)
-        rows |= {example.id: {"id": example.id, **row}} if row else {}
+    with _corrections(visit, dataset).locked() as corrections:
+        form = Forms(visit, dataset).of(run, example)
+        if form.seen != visit["seen"]:
+            raise UsageError("This example was corrected since this page was loaded. Yours is not saved. Reload it.")
+        typed = _typed_label(visit["expected"], form)
+        expected = None if typed == form.published else typed
+        label = Label(
+            id=example.id, key=example.id, expected=expected, incident=bool(visit["incident"]), by=visit.site.by
+        )
+        if label.is_skip:
+            corrections.withdraw(example.id, visit.site.by)
+        else:
+            corrections.add([label])
     # Only the query comes from the form, so it cannot lead anywhere else.
     return Redirect(f"./run?{visit['back'].partition('?')[2]}")
 
 
 def withdraw(visit: Visit) -> Redirect:
-    with _editing(_path(visit, visit["dataset"])) as rows:
-        rows.pop(visit["example"], None)
+    with _corrections(visit, visit["dataset"]).locked() as corrections:
+        if (label := corrections.current().get(visit["example"])) and label.entry != visit["entry"]:
+            raise UsageError(f"{label.by} has corrected this example since this page was loaded. Reload it.")
+        corrections.withdraw(visit["example"], visit.site.by)
     return Redirect(address("corrections"))
 
 
 def publish(visit: Visit) -> Redirect:
-    path = _path(visit, visit["dataset"])
-    with _editing(path) as rows:
-        if not rows:
-            raise UsageError("There is nothing to publish. Another tab may have published these corrections.")
-        published = data_relabel(path, name=visit["dataset"], config=visit.site.config)
-        rows.clear()
+    corrections = _corrections(visit, visit["dataset"])
+    if not corrections.current():
+        raise UsageError("There is nothing to publish. Another tab may have published these corrections.")
+    published = data_relabel(corrections.path, name=visit["dataset"], config=visit.site.config)
     version = f"{published.name}@{published.version}"
     said = f"Published {version}. A task whose `data` names a version uses it once you change that number."
     return Redirect(address("corrections", said=said if published.new else f"{version} already has these labels."))
 
 
 def _example(visit: Visit, run: Run, example_id: str) -> Example:
-    found = [e for e in visit.catalog.entries(run) if e.id == example_id and (visit.site.show_heldout or not e.heldout)]
+    found = [entry for entry in shown(visit.catalog.entries(run)) if entry.id == example_id]
     if not found:
         raise UsageError(f"Run {run.id} shows no example {example_id!r}.")
     example = excerpts.outcomes_at(visit.catalog.store, run, [found[0].position])[0].example
@@ -86,38 +127,29 @@ def _example(visit: Visit, run: Run, example_id: str) -> Example:
     return example
 
 
-def _typed_label(text: str, old: object) -> object:
-    """A label that was text stays text, whatever it looks like. Any other is typed as JSON.
-
-    None means that the label was left as the page showed it.
-    """
-    if not text.strip() or text == wording.visible(as_text(old)):
-        return None
-    if old is None or isinstance(old, str):
-        return text.strip()
+def _typed_label(text: str, form: CorrectionForm) -> object:
+    """A label that was text stays text, whatever it looks like. Any other is typed as JSON."""
+    for label in (form.expected, form.published):
+        if text == wording.visible(as_text(label)).replace("\r\n", "\n") and label is not None:
+            return label
+    if not text.strip():
+        return form.published
+    if form.published is None or isinstance(form.published, str):
+        return text
     try:
         return msgspec.json.decode(text)
     except msgspec.DecodeError as error:
         raise DataError(f"This example's label is JSON, and the correction is not: {error}.") from None
 
 
-def _path(visit: Visit, dataset: str) -> Path:
+def _corrections(visit: Visit, dataset: str) -> Corrections:
     if dataset not in Registry(visit.config.root).names():
         raise UsageError(f"The project has no dataset {dataset!r}.")
-    return visit.config.store_folder / "corrections" / f"{dataset}.jsonl"
+    corrections = Corrections(visit.config.root, dataset)
+    corrections.migrate(visit.config.store_folder)
+    return corrections
 
 
-def _read(path: Path) -> Corrections:
-    return {row.values["id"]: row.values for row in read_rows(path)} if path.exists() else {}
-
-
-@contextmanager
-def _editing(path: Path) -> Iterator[Corrections]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        rows = _read(path)
-        yield rows
-        if rows:
-            write_table(path, rows.values())
-        else:
-            path.unlink(missing_ok=True)
+@lru_cache(maxsize=1)
+def _examples(root: Path, dataset: str, version: int, _sha256: str) -> dict[str, Example]:
+    return {example.id: example for example in Registry(root).load(dataset, version).examples}

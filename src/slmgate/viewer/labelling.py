@@ -1,11 +1,17 @@
 """The labelling screen. It shows one item of a queue at a time: a shadow's disagreements, or a sheet's rows."""
 
+from typing import Any
+
+from slmgate.data.chat import as_list
+from slmgate.data.labels import LabelledMeanwhileError
 from slmgate.errors import UsageError
-from slmgate.report.differences import mark_differences
+from slmgate.files.images import inlined
+from slmgate.records import as_text
+from slmgate.report.examples import mark_differences
 from slmgate.results.ledger import Entry
 from slmgate.viewer import decisions
 from slmgate.viewer.queues import Queue
-from slmgate.viewer.shadows import Disagreements
+from slmgate.viewer.shadows import ShadowQueue
 from slmgate.viewer.sheets import open_sheet
 from slmgate.viewer.visit import Page, Redirect, Site, Visit, address
 
@@ -17,8 +23,8 @@ def queue_list(visit: Visit) -> Page:
     queues = []
     for place in range(len(visit.site.sheets)):
         queue = _queue(visit, f"{_SHEET}{place}")
-        status = queue.state()[1]
-        queues.append((f"{_SHEET}{place}", queue.title, f"{status.labelled:,} labelled, {status.left:,} to go"))
+        progress = queue.state()[1]
+        queues.append((f"{_SHEET}{place}", queue.title, f"{progress.labelled:,} labelled, {progress.left:,} to go"))
     shadows: dict[object, Entry] = {}
     for entry in decisions.newest_first(visit):
         if entry.command == "shadow":
@@ -29,18 +35,48 @@ def queue_list(visit: Visit) -> Page:
     return Page("queues.html", {"queues": queues})
 
 
-def screen(visit: Visit) -> Page:
+def screen(visit: Visit, problem: str = "") -> Page:
+    """The next item, or the one that the address names."""
     queue = _queue(visit, visit["queue"])
-    item, status = queue.state()
+    item, progress = queue.state(visit["item"])
     answers = {name: [text] for name, text in item.answers.items()} if item else {}
     if item and len(answers) == 2:
         answers = dict(zip(answers, mark_differences(*item.answers.values()), strict=True))
-    return Page("label.html", {"title": queue.title, "item": item, "answers": answers, "status": status})
+    values = {"title": queue.title, "item": item, "answers": answers, "progress": progress, "problem": problem}
+    given = {title: _parts(value) for title, value in item.given.items()} if item else {}
+    return Page("label.html", values | {"given": given})
 
 
-def label(visit: Visit) -> Redirect:
-    _queue(visit, visit["queue"]).label(visit["item"], visit["choice"], visit["typed"])
-    return _back_to_screen(visit, [*visit.every("done"), visit["item"]])
+def _parts(given: Any) -> list[tuple[str, str]]:
+    """What a model was given, as texts and images. Each has its kind, and an image is a data URL."""
+    if not (isinstance(given, list) and all(isinstance(turn, dict) and "role" in turn for turn in given)):
+        return [("text", as_text(given))]
+    parts = []
+    for turn in inlined(given):
+        said = [*as_list(turn.get("content")), turn.get("tool_calls")]
+        images = [url for part in said if (url := _data_url(part))]
+        texts = (part.get("text", part) if isinstance(part, dict) else part for part in said if not _data_url(part))
+        parts += [("text", f"{turn['role']}: {' '.join(map(as_text, filter(None, texts)))}")]
+        parts += [("image", url) for url in images]
+    return parts
+
+
+def _data_url(part: object) -> str | None:
+    match part:
+        case {"image_url": {"url": str(url)}} if url.startswith("data:image/"):
+            return url
+    return None
+
+
+def label(visit: Visit) -> Page | Redirect:
+    """A label that would overrule one that the person has not seen leads to that one."""
+    if not (visit["choice"] or visit["typed"].strip()):
+        raise UsageError("Type the right answer, or skip this item.")
+    try:
+        given = _queue(visit, visit["queue"]).give(*(visit[key] for key in ("item", "seal", "choice", "typed", "seen")))
+    except LabelledMeanwhileError as error:
+        return screen(visit, f"{error} Yours is not saved. Give it again to replace theirs.")
+    return _back_to_screen(visit, [*visit.every("done"), given.entry])
 
 
 def undo(visit: Visit) -> Redirect:
@@ -51,7 +87,9 @@ def undo(visit: Visit) -> Redirect:
 
 
 def proceed(visit: Visit) -> Page | Redirect:
-    return _queue(visit, visit["queue"]).proceed(visit["value"]) or _back_to_screen(visit, visit.every("done"))
+    return _queue(visit, visit["queue"]).proceed(visit["step"], visit["value"]) or _back_to_screen(
+        visit, visit.every("done")
+    )
 
 
 def close_queues(site: Site) -> None:
@@ -60,7 +98,7 @@ def close_queues(site: Site) -> None:
 
 
 def _back_to_screen(visit: Visit, done: list[str]) -> Redirect:
-    """The address holds what this tab has labelled, so a tab undoes only its own labels."""
+    """The address holds the entries that this tab has made, so a tab undoes only its own labels."""
     return Redirect(address("label", queue=visit["queue"], done=done[-_MOST_UNDONE:]))
 
 
@@ -70,10 +108,13 @@ def _queue(visit: Visit, key: str) -> Queue:
     if key not in site.queues:
         sheets = {f"{_SHEET}{place}": path for place, path in enumerate(site.sheets)}
         if key in sheets:
-            site.queues[key] = open_sheet(sheets[key], site.config)
+            site.queues[key] = open_sheet(sheets[key], site.config, site.by)
         elif key.startswith(_SHEET):
             raise UsageError("There is nothing to label at this address. `slmgate view --label FILE` opens a sheet.")
         else:
-            site.queues[key] = Disagreements(decisions.find(visit, key), site.config, site.by)
+            # An open shadow holds its whole log, so only one stays open.
+            for other in site.queues.keys() - sheets.keys():
+                site.queues.pop(other).close()
+            site.queues[key] = ShadowQueue(decisions.find(visit, key), site.config, site.by)
     queue: Queue = site.queues[key]
     return queue

@@ -4,12 +4,16 @@ from collections import defaultdict
 from itertools import islice
 from typing import NamedTuple
 
-from slmgate.ledger.lock import read_lock
-from slmgate.ledger.waivers import read_waivers
+from slmgate.ledger.baseline import read_lock
+from slmgate.ledger.files import read_waivers
+from slmgate.ledger.reading import stored_decision
 from slmgate.records import OVERALL, Run
+from slmgate.report.decision import decision_document
+from slmgate.report.document import Document
 from slmgate.report.selection import Axis
+from slmgate.results.ledger import Entry
 from slmgate.results.runs import SliceScore
-from slmgate.runs.project import Project
+from slmgate.runs.workspace import Workspace
 from slmgate.viewer import decisions
 from slmgate.viewer.visit import Page, Visit
 
@@ -53,7 +57,7 @@ def overview(visit: Visit) -> Page:
     tasks = list(by_task)[:_MOST_TASKS]
     if visit["task"] in by_task.keys() - tasks:
         tasks.insert(0, visit["task"])
-    with Project({"config": visit.site.config}) as project:
+    with Workspace({"config": visit.site.config}) as project:
         lock = read_lock(project)
     return Page(
         "overview.html",
@@ -62,10 +66,17 @@ def overview(visit: Visit) -> Page:
             "tasks": len(by_task),
             "other_tasks": [task for task in by_task if task not in tasks],
             "recent": recent,
+            "latest": _latest(visit, recent[0]) if recent else None,
             "lock": lock,
             "waivers": read_waivers(visit.config.root),
         },
     )
+
+
+def _latest(visit: Visit, entry: Entry) -> Document | None:
+    """The oldest stores kept only a ruling, and no decision."""
+    decision = stored_decision(visit.config.root, visit.catalog.store, entry.id)
+    return None if decision is None else decision_document(decision)
 
 
 def _trend(visit: Visit, task: str, newest_first: list[Run]) -> Trend:

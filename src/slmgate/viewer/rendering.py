@@ -4,9 +4,12 @@ from functools import cache
 
 import jinja2
 
+from slmgate.files.images import content_text, thumbnails
+from slmgate.heldout import is_revealed
 from slmgate.records import as_text
 from slmgate.report import wording
 from slmgate.report.html import templates
+from slmgate.report.listings import work_of
 from slmgate.viewer.visit import Page, Visit, address
 
 
@@ -19,15 +22,9 @@ def render(page: Page, visit: Visit, *, live: bool = True) -> str:
 @cache
 def _templates() -> jinja2.Environment:
     environment = templates(jinja2.PackageLoader(__package__, "page"))
-    styles = ["page.css", "plots.css", "viewer.css"]
-    environment.globals |= {"styles": styles, "common_scripts": ["keys.js"], "address": address}
-    environment.globals |= {"as_text": as_text, "asked": _asked}
-    environment.filters["when"] = lambda time: (time or "")[:16].replace("T", " ")
+    styles = ["page.css", "viewer.css", "labels.css"]
+    environment.globals |= {"styles": styles, "common_scripts": ["keys.js", "forms.js"], "address": address}
+    environment.globals |= {"as_text": as_text, "asked": wording.asked, "is_revealed": is_revealed, "work_of": work_of}
+    environment.globals |= {"content_text": content_text, "thumbnails": thumbnails}
+    environment.filters["when"] = wording.minute
     return environment
-
-
-def _asked(value: object) -> str:
-    """An input as text. That of a conversation has a line for each turn."""
-    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        return "\n".join(f"{turn.get('role')}: {as_text(turn.get('content'))}" for turn in value)
-    return as_text(value)

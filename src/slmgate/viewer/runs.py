@@ -6,20 +6,23 @@ from typing import Any, NamedTuple
 
 from slmgate.config.policy import Policy
 from slmgate.config.spec import TaskSpec
-from slmgate.episodes.transcripts import steps_of, transcript
 from slmgate.errors import SlmgateError
 from slmgate.records import OVERALL, SCORE, Dataset, Generation, Message, Outcome, Run, as_text
+from slmgate.report import wording
+from slmgate.report.listings import distinctions
+from slmgate.runs.episodes.transcripts import steps_of, transcript
 from slmgate.runs.prompts import build_requests
 from slmgate.runs.tasks import Task
 from slmgate.settings import Place
 from slmgate.store import excerpts
-from slmgate.store.excerpts import Entry
+from slmgate.store.excerpts import Excerpt
 from slmgate.viewer import corrections
-from slmgate.viewer.catalog import folded
+from slmgate.viewer.catalog import folded, shown
 from slmgate.viewer.rendering import render
 from slmgate.viewer.visit import Page, Paged, Site, Visit
 
 _RUNS_PER_PAGE = 50
+_LONGEST_NAME = 80
 _EXAMPLES_PER_PAGE = 25
 _SLOW_TO_SEARCH = 20_000
 _MOST_IN_A_FILE = 2000
@@ -35,7 +38,7 @@ GRADES: dict[str, Callable[[float | None], bool]] = {
 }
 
 
-class Card(NamedTuple):
+class OutcomeCard(NamedTuple):
     """An outcome with its prompt. `preamble` holds the system message and the few-shot examples.
 
     `read_as` is what the scorer took from a wrong output, where that is not the output itself.
@@ -63,8 +66,12 @@ def run_list(visit: Visit) -> Page:
         and all(word in folded(f"{run.id} {run.model} {run.task} {run.dataset}") for word in words)
     ]
     paged, picked = Paged(found, visit, _RUNS_PER_PAGE), visit.every("run")
-    shown = [*(run for run in every if run.id in picked and run not in paged.items), *paged.items]
-    rows = [(run, catalog.figures(run).slices[OVERALL]) for run in shown]
+    listed = [*(run for run in every if run.id in picked and run not in paged.items), *paged.items]
+    kinds = {(run.model, run.task) for run in listed}
+    alike = [run for run in every if (run.model, run.task) in kinds]
+    differs_in = dict(zip((run.id for run in alike), distinctions(alike), strict=True))
+    names = wording.told_apart((run.model for run in every), _LONGEST_NAME)
+    rows = [(run, names[run.model], differs_in[run.id], catalog.figures(run).slices[OVERALL]) for run in listed]
     return Page("runs.html", {"rows": rows, "paged": paged, "tasks": sorted({run.task for run in every})})
 
 
@@ -79,9 +86,9 @@ def one_run(visit: Visit) -> Page:
     return Page("run.html", _run_values(visit, run, paged.items, longest) | values)
 
 
-def run_html(run_id: str, *, show_heldout: bool = False, config: Path | None = None) -> str:
+def run_html(run_id: str, *, config: Path | None = None) -> str:
     """A stored run as one HTML file. Where it has too many examples for that, those with the lowest scores are kept."""
-    visit = Visit(Site(config, show_heldout), [])
+    visit = Visit(Site(config), [])
     with visit.cleanup:
         run = visit.catalog.run(run_id)
         every = sorted(matching(visit, run), key=lambda entry: -1 if entry.score is None else entry.score)
@@ -89,11 +96,9 @@ def run_html(run_id: str, *, show_heldout: bool = False, config: Path | None = N
         return render(Page("run.html", values | {"left_out": len(every[_MOST_IN_A_FILE:])}), visit, live=False)
 
 
-def matching(visit: Visit, run: Run) -> list[Entry]:
-    """The run's examples that pass the visit's filters. Held-out ones go first, so that no search can probe them."""
-    found = visit.catalog.entries(run)
-    if not visit.site.show_heldout:
-        found = [entry for entry in found if not entry.heldout]
+def matching(visit: Visit, run: Run) -> list[Excerpt]:
+    """The run's examples that pass the visit's filters. No search can probe held-out ones. An exact id comes first."""
+    found = shown(visit.catalog.entries(run))
     if example := visit["example"]:
         found = [entry for entry in found if entry.id == example]
     if (name := visit["slice"]) not in ("", OVERALL):
@@ -105,7 +110,8 @@ def matching(visit: Visit, run: Run) -> list[Entry]:
     for word in folded(visit["search"]).split():
         texts = visit.catalog.texts(run)
         found = [entry for entry in found if word in texts[entry.position]]
-    return found
+    wanted = folded(visit["search"].strip())
+    return sorted(found, key=lambda entry: folded(entry.id) != wanted) if wanted else found
 
 
 def grade_of(score: float | None) -> str:
@@ -123,13 +129,13 @@ def _output(generation: Generation) -> str:
     return "\n".join(filter(None, [generation.text, calls])) or ("(no answer)" if generation.failed else "(empty)")
 
 
-def _run_values(visit: Visit, run: Run, entries: Sequence[Entry], longest: int) -> dict[str, Any]:
+def _run_values(visit: Visit, run: Run, entries: Sequence[Excerpt], longest: int) -> dict[str, Any]:
     outcomes = excerpts.outcomes_at(visit.catalog.store, run, [entry.position for entry in entries])
     cards = [_card(run, outcome, prompt) for outcome, prompt in zip(outcomes, _prompts(run, outcomes), strict=True)]
     return {"run": run, "figures": visit.catalog.figures(run), "cards": cards, "grades": GRADES, "longest": longest}
 
 
-def _card(run: Run, outcome: Outcome, messages: list[Message]) -> Card:
+def _card(run: Run, outcome: Outcome, messages: list[Message]) -> OutcomeCard:
     assert run.manifest is not None
     shared = int(bool(messages) and messages[0].get("role") == "system") + len(run.manifest.prompting.fewshot)
     shared = min(shared, max(len(messages) - 1, 0))
@@ -138,7 +144,7 @@ def _card(run: Run, outcome: Outcome, messages: list[Message]) -> Card:
     expected = next((gold for gold in golds if gold is not None), "")
     adds_nothing = grade == "right" or steps_of(outcome) or as_text(outcome.extracted) in outputs
     read_as = None if adds_nothing else outcome.extracted
-    return Card(outcome, grade, messages[:shared], messages[shared:], outputs, expected, read_as)
+    return OutcomeCard(outcome, grade, messages[:shared], messages[shared:], outputs, expected, read_as)
 
 
 def _prompts(run: Run, outcomes: list[Outcome]) -> list[list[Message]]:

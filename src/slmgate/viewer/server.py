@@ -10,6 +10,7 @@ from typing import Self
 from aiohttp import web
 
 from slmgate.errors import SlmgateError, UsageError
+from slmgate.heldout import is_revealed, masked, one_call
 from slmgate.progress import log
 from slmgate.viewer import corrections, decisions, labelling, overview, runs, table
 from slmgate.viewer.rendering import render
@@ -23,6 +24,7 @@ _PAGES: dict[tuple[str, str], Handler] = {
     ("GET", "compare"): decisions.comparison,
     ("GET", "decisions"): decisions.decision_list,
     ("GET", "decision"): decisions.one_decision,
+    ("GET", "status"): decisions.checklist,
     ("POST", "waive"): decisions.waive,
     ("GET", "corrections"): corrections.pending,
     ("POST", "correct"): corrections.correct,
@@ -44,6 +46,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-cache",
 }
+_UNEXPECTED = "{}. Its message may quote a held-out example, so only `--show-heldout` shows it."
 _LARGEST_FORM = 16 * 10**6
 
 
@@ -76,6 +79,10 @@ class Viewer:
         self._labeller.submit(labelling.close_queues, self.site).result()
         self._labeller.shutdown()
         self._readers.shutdown()
+
+    def prepare_overview(self) -> None:
+        """Reads the scores of the overview's charts now, while the browser is still opening."""
+        self._readers.submit(_respond, overview.overview, Visit(self.site, []))
 
     async def _start(self) -> None:
         app = web.Application(client_max_size=_LARGEST_FORM)
@@ -115,16 +122,17 @@ def _is_from_this_site(request: web.Request) -> bool:
 
 
 def _respond(handler: Handler, visit: Visit) -> web.Response:
-    with visit.cleanup:
+    with visit.cleanup, one_call(visit.site.show_heldout):
         try:
             answer = handler(visit)
             if isinstance(answer, Redirect):
                 return web.Response(status=303, headers={"Location": answer.to, **_HEADERS})
             return _html(answer, visit, 200)
         except SlmgateError as error:
-            return _html(Page("problem.html", {"problem": str(error)}), visit, 400)
+            return _html(Page("problem.html", {"problem": masked(str(error))}), visit, 400)
         except Exception as error:
-            problem = f"{type(error).__name__}: {error}"
+            # Its message may quote an example that no dataset has made known to `masked`.
+            problem = f"{type(error).__name__}: {error}" if is_revealed() else _UNEXPECTED.format(type(error).__name__)
             log.warning("A page failed: %s", problem)
             return _html(Page("problem.html", {"problem": problem}), visit, 500)
 

@@ -1,160 +1,172 @@
-"""Labels a sheet from `judge sheet` or `data sample`. Each label is written into the sheet itself."""
+"""Labels a sheet from `judge sheet` or `data sample`. Each label is kept first, and then shown in the sheet."""
 
+import re
 import shlex
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from slmgate.config.loading import load_config
+from slmgate.data.examples import SHOWN_ENTRY, spelled
+from slmgate.data.labels import Label
+from slmgate.data.sheets import Cells, ColumnSheet, Sheet, filled, labels_of
 from slmgate.errors import DataError, UsageError
-from slmgate.files.cache import cache_folder
-from slmgate.files.rows import read_rows
-from slmgate.files.tables import unguarded, write_table
-from slmgate.records import as_text, digest
-from slmgate.viewer.queues import Choice, Item, Status
+from slmgate.files.rows import column_name, from_json, row_error
+from slmgate.progress import log
+from slmgate.records import as_text
+from slmgate.report.html import page_values
+from slmgate.viewer.queues import SKIP, Button, QueueItem, QueueProgress
 from slmgate.viewer.visit import Page
 
-Values = dict[str, Any]
+# Labelling is blind, so columns that tell of a model or its score are not shown either.
+_NOT_GIVEN = re.compile(
+    rf"id|slices|source|human|judge(_swapped)?|(logged_)?output(_.)?|.*(model|score).*|{SHOWN_ENTRY}"
+)
 
 
-class Sheet(ABC):
+class SheetQueue(ABC):
     """The file is read again for each step, so two tabs or an editor beside them see each other's labels."""
 
     column: str
 
-    def __init__(self, path: Path, config: Path | None) -> None:
-        self.path, self.config, self.title = path, config, path.name
-        self._skipped: dict[str, None] = {}
+    def __init__(self, path: Path, config: Path | None, by: str) -> None:
+        self.path, self.config, self.title, self._by = path, config, path.name, by
+        self._labels = labels_of(path, load_config(config).root)
 
-    def state(self) -> tuple[Item | None, Status]:
-        rows = _rows(self.path)
-        unlabelled = {name: row for name, row in rows.items() if not self._label_in(row)}
+    def state(self, item: str = "") -> tuple[QueueItem | None, QueueProgress]:
+        sheet = self._sheet()
+        view, kept = sheet.view(), self._labels.read()
         # What was skipped comes round again at the end.
-        order = [*(n for n in unlabelled if n not in self._skipped), *(n for n in self._skipped if n in unlabelled)]
-        item = self._item(order[0], rows[order[0]]) if order else None
-        return item, self._status(len(rows) - len(order), len(order))
+        skips = {key: labels[-1].time for key, labels in kept.items() if labels}
+        waiting = sorted((key for key in sheet.places if key not in view), key=lambda key: skips.get(key, ""))
+        progress = self._progress(len(view), len(waiting))
+        if not (item or waiting):
+            return None, progress
+        key, cells = self._find(sheet, item) if item else (waiting[0], filled(sheet.rows[sheet.places[waiting[0]]]))
+        label = view.get(key)
+        return self._item(cells)._replace(
+            seal=key, label=label, said=as_text(label.expected) if label else ""
+        ), progress
 
-    def label(self, item: str, choice: str, typed: str) -> None:
-        if choice == "skip":
-            self._skipped.pop(item, None)
-            self._skipped[item] = None
-        else:
-            self._write(item, choice, typed)
+    def give(self, item: str, seal: str, pressed: str, typed: str, seen: str) -> Label:
+        with self.changing() as sheet:
+            key, cells = self._find(sheet, item)
+            if seal not in ("", key):
+                raise UsageError(f"This row of {self.path.name} has changed since this page showed it. Reload it.")
+            shown = self._item(cells)
+            if pressed not in (SKIP, *(button.value for button in shown.buttons)) and (pressed or not shown.typed):
+                raise UsageError(f"{pressed!r} is not a valid label for this sheet.")
+            expected = {SKIP: None, "logged": cells.get("logged_output"), "": typed}.get(pressed, pressed)
+            return self._labels.give(Label(id=item, key=key, expected=expected, by=self._by), seen)
 
-    def undo(self, item: str) -> None:
-        if item in self._skipped and not self._label_in(_rows(self.path).get(item, {})):
-            del self._skipped[item]
-        else:
-            self._skipped.pop(item, None)
-            self._write(item, None, "")
+    def undo(self, entry: str) -> None:
+        with self.changing():
+            self._labels.undo(entry, self._by)
 
-    def proceed(self, value: str) -> Page | None:
+    def proceed(self, action: str, value: str) -> Page | None:
         return None
 
-    def close(self) -> None:
-        self._skipped.clear()
+    def close(self) -> None:  # noqa: B027 (a sheet holds nothing open)
+        pass
 
-    def _write(self, item: str, choice: str | None, typed: str) -> None:
-        with FileLock(cache_folder() / f"sheet-{digest(str(self.path.resolve()))[:16]}.lock"):
-            rows = _rows(self.path)
-            if item not in rows:
-                raise DataError(f"{self.path} no longer has the row {item!r}.")
-            label = None if choice is None else self._label(rows[item], choice, typed)
-            if label is not None and self._label_in(rows[item]) not in ("", as_text(label)):
-                raise UsageError("This item was labelled differently in another tab. That label is kept.")
-            rows[item][self.column] = label
-            write_table(self.path.resolve(), rows.values())
+    @contextmanager
+    def changing(self) -> Iterator[ColumnSheet]:
+        """Keeps what was typed in the file before a change, and shows all labels in it afterwards."""
+        with self._labels.locked():
+            (sheet := self._sheet()).keep(self._by)
+            yield sheet
+            try:
+                sheet.refresh()
+            except (DataError, OSError) as error:
+                log.warning(
+                    "The labels are kept in %s, and the sheet does not show them yet: %s", self._labels.path, error
+                )
 
-    def _label_in(self, row: Values) -> str:
-        return "" if row.get(self.column) is None else as_text(row[self.column]).strip()
+    def _sheet(self) -> ColumnSheet:
+        return ColumnSheet(self.path, self._labels, self.column)
+
+    def _find(self, sheet: ColumnSheet, item: str) -> tuple[str, Cells]:
+        for key, place in sheet.places.items():
+            if _id(cells := filled(sheet.rows[place])) == item:
+                return key, cells
+        raise DataError(f"{self.path} no longer has the row {item!r}.")
+
+    def _given(self, cells: Cells) -> dict[str, Any]:
+        names = sorted(cells.keys() - {self.column}, key=lambda name: (name == "expected", name == "input", name))
+        titles = {name: name.replace("_", " ").capitalize() for name in names if not _NOT_GIVEN.fullmatch(name)}
+        return {title: from_json(cells[name]) if name == "input" else cells[name] for name, title in titles.items()}
 
     @abstractmethod
-    def _item(self, name: str, row: Values) -> Item: ...
+    def _item(self, cells: Cells) -> QueueItem: ...
 
     @abstractmethod
-    def _label(self, row: Values, choice: str, typed: str) -> Any: ...
-
-    @abstractmethod
-    def _status(self, labelled: int, left: int) -> Status: ...
+    def _progress(self, labelled: int, left: int) -> QueueProgress: ...
 
 
-class JudgeSheet(Sheet):
+class VerdictQueue(SheetQueue):
     """People's verdicts on answers, against which a judge is calibrated."""
 
     column = "human"
 
-    def proceed(self, value: str) -> Page:
-        from slmgate.judges.calibrate import judge_calibrate
+    def proceed(self, action: str, value: str) -> Page:
+        from slmgate.api.judges import judge_calibrate
 
         calibration = judge_calibrate(self.path, value.strip(), config=self.config)
-        return Page("calibration.html", {"decision": {"calibrations": [calibration]}})
+        return Page("report.html", page_values(calibration) | {"place": "queues"})
 
-    def _item(self, name: str, row: Values) -> Item:
-        if "output" in row:
-            question, answers = "Is this answer good enough?", {"Answer": row["output"]}
-            choices = [Choice("p", "pass", "Pass"), Choice("f", "fail", "Fail")]
+    def _item(self, cells: Cells) -> QueueItem:
+        if cells.keys() & {"output_a", "output_b"}:
+            question, columns = "Which answer is better?", {"A": "output_a", "B": "output_b"}
+            buttons = [Button("a", "A", "A is better"), Button("b", "B", "B is better"), Button("t", "tie", "Tie")]
         else:
-            question, answers = "Which answer is better?", {"A": row.get("output_a"), "B": row.get("output_b")}
-            choices = [Choice("a", "A", "A is better"), Choice("b", "B", "B is better"), Choice("t", "tie", "Tie")]
-        texts = {title: as_text(answer) for title, answer in answers.items()}
-        return Item(name, question, row["input"], texts, choices, as_text(row.get("expected") or ""))
+            question, columns = "Is this answer good enough?", {"Answer": "output"}
+            buttons = [Button("p", "pass", "Pass"), Button("f", "fail", "Fail")]
+        answers = {title: as_text(cells.get(column, "")) for title, column in columns.items()}
+        return QueueItem(_id(cells), question, self._given(cells), answers, buttons)
 
-    def _label(self, row: Values, choice: str, typed: str) -> str:
-        if choice not in [one.value for one in self._item("", row).choices]:
-            raise UsageError(f"{choice!r} is not a valid label for this sheet.")
-        return choice
-
-    def _status(self, labelled: int, left: int) -> Status:
+    def _progress(self, labelled: int, left: int) -> QueueProgress:
         message = "Label every row, then calibrate the judge." if left else "Every row has a label."
-        action = "Calibrate the judge" * bool(labelled)
-        return Status(labelled, left, message, not left, action=action, asks="The judge's name, task or model")
+        action, tone = "Calibrate the judge" if labelled else "", "note" if left else "pass"
+        return QueueProgress(labelled, left, message, tone, action=action, asks="The judge's name, task or model")
 
 
-class TrafficSheet(Sheet):
+class SampleQueue(SheetQueue):
     """The right answers to a sample of traffic, which become a dataset."""
 
     column = "expected"
 
-    def _item(self, name: str, row: Values) -> Item:
-        logged = row.get("logged_output") not in (None, "")
-        answers = {"What production answered": as_text(row["logged_output"])} if logged else {}
-        choices = [Choice("a", "logged", "That answer is right")] * logged
-        return Item(name, "What is the right answer?", row["input"], answers, choices, typed=True)
+    def _item(self, cells: Cells) -> QueueItem:
+        answers = {"What production answered": as_text(cells["logged_output"])} if "logged_output" in cells else {}
+        buttons = [Button("a", "logged", "That answer is right")] if answers else []
+        return QueueItem(_id(cells), "What is the right answer?", self._given(cells), answers, buttons, typed=True)
 
-    def _label(self, row: Values, choice: str, typed: str) -> Any:
-        label = row.get("logged_output") if choice == "logged" else typed.strip()
-        if label in (None, ""):
-            raise UsageError("Type the right answer, or skip this item.")
-        return label
-
-    def _status(self, labelled: int, left: int) -> Status:
+    def _progress(self, labelled: int, left: int) -> QueueProgress:
         command = f"`slmgate data add {shlex.quote(str(self.path))} --name NAME`"
         start = "Label every row, then publish" if left else "Every row has a label. Publish"
-        return Status(labelled, left, f"{start} the sheet with {command}.", not left)
+        return QueueProgress(labelled, left, f"{start} the sheet with {command}.", "note" if left else "pass")
 
 
-def open_sheet(path: Path, config: Path | None) -> Sheet:
-    """The columns show which kind of sheet it is."""
+def open_sheet(path: Path, config: Path | None, by: str = "") -> SheetQueue:
+    """The queue of the sheet at `path`, whose columns show its kind, for the person `by` and this `config`."""
     if path.suffix.lower() not in (".csv", ".jsonl"):
         raise UsageError(f"{path}: the viewer writes labels into .csv and .jsonl files only.")
-    columns = {column for row in _rows(path).values() for column in row}
-    if "human" not in columns:
-        return TrafficSheet(path, config)
-    if not ("output" in columns or {"output_a", "output_b"} <= columns):
-        raise DataError(f"{path}: a judge's sheet needs the column `output`, or `output_a` and `output_b`.")
-    return JudgeSheet(path, config)
-
-
-def _rows(path: Path) -> dict[str, Values]:
-    rows: dict[str, Values] = {}
-    for row in read_rows(path):
-        if row.values.get("id") in (None, "") or "input" not in row.values:
-            makers = "`slmgate judge sheet` and `slmgate data sample` write such sheets"
-            raise DataError(f"{path}, line {row.line}: a row to label needs an `id` and an `input`. {makers}.")
-        values = row.values if row.typed else {column: unguarded(cell) for column, cell in row.values.items()}
-        if rows.setdefault(str(values["id"]), values) is not values:
-            raise DataError(f"{path}, line {row.line}: the id {row.values['id']!r} is on an earlier line too.")
-    if not rows:
+    if not (rows := Sheet(path).rows):
         raise DataError(f"{path} has no rows to label.")
-    return rows
+    for row in rows:
+        if "id" not in filled(row) or "input" not in map(column_name, row.values):
+            makers = "`slmgate judge sheet` and `slmgate data sample` write such sheets"
+            raise row_error(path, row.line, f"a row to label needs an `id` and an `input`. {makers}.")
+    columns = {column_name(column) for row in rows for column in row.values}
+    if "pair" in columns and "right" in columns:
+        raise UsageError(f"{path} is a shadow's sheet. `slmgate view` offers that shadow without --label.")
+    if "human" in columns and not ("output" in columns or {"output_a", "output_b"} <= columns):
+        raise DataError(f"{path}: a judge's sheet needs the column `output`, or `output_a` and `output_b`.")
+    queue = VerdictQueue(path, config, by) if "human" in columns else SampleQueue(path, config, by)
+    queue.state()
+    return queue
+
+
+def _id(cells: Cells) -> str:
+    return spelled(cells["id"]).strip()

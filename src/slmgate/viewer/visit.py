@@ -12,7 +12,7 @@ from slmgate.config.loading import load_config
 from slmgate.config.spec import Config
 from slmgate.errors import UsageError
 from slmgate.store.store import Store
-from slmgate.viewer.catalog import Catalog, Memory
+from slmgate.viewer.catalog import Memory, RunCatalog
 
 T = TypeVar("T")
 
@@ -59,10 +59,10 @@ class Visit:
         return (self.config.store_folder / "store.sqlite").exists()
 
     @cached_property
-    def catalog(self) -> Catalog:
+    def catalog(self) -> RunCatalog:
         if not self.has_store:
             raise UsageError("This project has no runs yet. `slmgate run MODEL` makes the first.")
-        return Catalog(self.cleanup.enter_context(Store(self.config.store_folder)), self.site.memory)
+        return RunCatalog(self.cleanup.enter_context(Store(self.config.store_folder)), self.site.memory)
 
 
 class Page(NamedTuple):

@@ -1,13 +1,17 @@
 """What a runtime must do so that the scheduler can drive it. `SerialEngine` is the easiest way to write one."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
-Logits = NDArray[np.float32]
+Logits: TypeAlias = "NDArray[np.float32]"
+
 # Which beginnings of a sequence can start another one. A recurrent state cannot be rewound, so it is reused whole.
 Reuse = Literal["any", "whole", "none"]
 
@@ -42,19 +46,16 @@ class Capacity(NamedTuple):
 
 
 class Vocabulary(Protocol):
+    """llama.cpp adds the BOS to chats too, where `apply_chat_template` leaves that to the template."""
+
     bos_token: int | None
     adds_bos: bool
+    adds_bos_to_chats: bool
     stop_tokens: set[int]
     special_tokens: dict[str, str]
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS or other token, and parses special tokens in the text."""
-
-
-class Detokenizer(Vocabulary, Protocol):
-    """A vocabulary that answers can be decoded with."""
-
-    def __hash__(self) -> int: ...
 
     def decode(self, tokens: list[int]) -> str: ...
 
@@ -62,7 +63,7 @@ class Detokenizer(Vocabulary, Protocol):
         """The vocabulary in the form that llguidance needs."""
 
 
-class Engine(Detokenizer, Protocol):
+class Engine(Vocabulary, Protocol):
     """Holds numbered sequences. The numbers are below `Capacity.sequences`, and an unused one is empty."""
 
     reuse: Reuse

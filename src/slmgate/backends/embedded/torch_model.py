@@ -1,4 +1,4 @@
-"""Loads a checkpoint into torch, with its adapter merged."""
+"""Loads a checkpoint into torch, to run it or to build from it."""
 
 import copy
 import warnings
@@ -17,20 +17,53 @@ _kept_bases: dict[tuple[object, ...], Any] = {}
 
 
 def load_checkpoint(
-    checkpoint: Checkpoint, *, dtype: str, trust_remote_code: bool, keep_base: bool = False
+    checkpoint: Checkpoint, *, dtype: str, trust_remote_code: bool, keep_base: bool = False, sees: bool = False
 ) -> tuple[Any, Any]:
-    """The model and its tokenizer.
+    """The model and its tokenizer. An adapter is merged, unless that would round it to a quantized base's steps.
 
     Args:
         checkpoint: The folders of the base and the adapter.
         dtype: The name of a torch dtype.
         trust_remote_code: Whether the checkpoint's own code may run.
         keep_base: Whether to keep an untouched copy of the base for the next call, if the memory can be spared.
+        sees: Whether to load its image encoder too.
     """
+    model, tokenizer = _load(
+        checkpoint, dtype=dtype, trust_remote_code=trust_remote_code, keep_base=keep_base, sees=sees
+    )
+    if checkpoint.adapter:
+        tuned = _with_adapter(model, tokenizer, checkpoint)
+        model = tuned if getattr(model, "is_quantized", False) else tuned.merge_and_unload()
+    return model.eval(), tokenizer
+
+
+def load_merged(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """The model as plain float32 layers, and its tokenizer. In fewer bits, the sum would round a small adapter away."""
+    model, tokenizer = _load(checkpoint, dtype="float32", trust_remote_code=False, keep_base=False)
+    if getattr(model, "is_quantized", False):
+        try:
+            model = model.dequantize()
+        except NotImplementedError:
+            raise DataError(
+                f"{checkpoint.base}: its weights are quantized in a way that cannot be undone. "
+                "Build from the unquantized checkpoint, or name that as the adapter's base."
+            ) from None
+    if checkpoint.adapter:
+        model = _with_adapter(model, tokenizer, checkpoint).merge_and_unload()
+    tokenizer.chat_template = (
+        checkpoint.chat_templates if len(checkpoint.chat_templates) > 1 else checkpoint.chat_template
+    )
+    return model.eval(), tokenizer
+
+
+def _load(
+    checkpoint: Checkpoint, *, dtype: str, trust_remote_code: bool, keep_base: bool, sees: bool = False
+) -> tuple[Any, Any]:
     options = {"trust_remote_code": trust_remote_code, "local_files_only": True}
-    with _explained(checkpoint):
+    with explained(checkpoint):
         tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.tokenizer, **options)
-        kind = _model_class(transformers.AutoConfig.from_pretrained(checkpoint.base, **options), checkpoint)
+        config = transformers.AutoConfig.from_pretrained(checkpoint.base, **options)
+        kind = transformers.AutoModelForImageTextToText if sees else _model_class(config, checkpoint)
     key = (weights_sha256(checkpoint.base) if keep_base or _kept_bases else None, kind, dtype)
     model = _kept_bases.pop(key, None)
     _kept_bases.clear()
@@ -40,11 +73,11 @@ def load_checkpoint(
     if can_copy and 3 * model.get_memory_footprint() < psutil.virtual_memory().available:
         # Taking an adapter out again would leave rounding errors, and some adapters overwrite tensors of the base.
         _kept_bases[key], model = model, copy.deepcopy(model)
-    return (_merged(model, tokenizer, checkpoint) if checkpoint.adapter else model).eval(), tokenizer
+    return model, tokenizer
 
 
 def _load_base(checkpoint: Checkpoint, kind: Any, **options: Any) -> Any:
-    with _explained(checkpoint):
+    with explained(checkpoint):
         model, report = kind.from_pretrained(checkpoint.base, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise DataError(
@@ -73,7 +106,7 @@ def _adapter_tensors(checkpoint: Checkpoint) -> list[str]:
 
 
 @contextmanager
-def _explained(checkpoint: Checkpoint) -> Iterator[None]:
+def explained(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -83,7 +116,7 @@ def _explained(checkpoint: Checkpoint) -> Iterator[None]:
         raise DataError(f"{checkpoint.base}: transformers cannot load it: {cause}") from None
 
 
-def _merged(model: Any, tokenizer: Any, checkpoint: Checkpoint) -> Any:
+def _with_adapter(model: Any, tokenizer: Any, checkpoint: Checkpoint) -> Any:
     from peft import PeftModel
 
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
@@ -92,6 +125,6 @@ def _merged(model: Any, tokenizer: Any, checkpoint: Checkpoint) -> Any:
         with warnings.catch_warnings():
             # PEFT only warns when an adapter's tensors do not match, and the base model would then be tested instead.
             warnings.filterwarnings("error", message=".*missing adapter keys")
-            return PeftModel.from_pretrained(model, str(checkpoint.adapter)).merge_and_unload()
+            return PeftModel.from_pretrained(model, str(checkpoint.adapter))
     except (Warning, ValueError, RuntimeError) as error:
         raise DataError(f"{checkpoint.adapter}: the adapter does not fit {checkpoint.base}: {error!s:.300}") from None

@@ -10,13 +10,13 @@ from itertools import islice
 from typing import TypeVar
 
 from slmgate.backends.base import Answers
-from slmgate.backends.served.client import Client, Failure
+from slmgate.backends.served.client import Client, RequestError
 from slmgate.backends.served.server import Server
 from slmgate.errors import BackendError
 from slmgate.records import Generation, Request
 
 T = TypeVar("T")
-Task = asyncio.Task[Generation | Failure]
+Task = asyncio.Task[Generation | RequestError]
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 20
@@ -59,7 +59,9 @@ class Pool:
         for index in sorted(unanswered):
             yield index, Generation.failure(f"gave up after {streak} failures in a row: {result}")
 
-    def _results(self, requests: Sequence[Request], concurrency: int) -> Generator[tuple[int, Generation | Failure]]:
+    def _results(
+        self, requests: Sequence[Request], concurrency: int
+    ) -> Generator[tuple[int, Generation | RequestError]]:
         """A request counts against the concurrency limit until the caller has taken its answer."""
         waiting, flying = enumerate(requests), dict[Task, int]()
         finished = asyncio.Queue[Task]()
@@ -84,10 +86,10 @@ class Pool:
         finally:
             self.client.run(cancel())
 
-    async def _result(self, request: Request) -> Generation | Failure:
+    async def _result(self, request: Request) -> Generation | RequestError:
         try:
             generation = await self._with_retries(lambda server: server.answer(request))
-        except Failure as failure:
+        except RequestError as failure:
             return failure
         self._successes += 1
         self._answering_model = self._answering_model or generation.model
@@ -104,9 +106,11 @@ class Pool:
             server = self._choose(avoiding=server)
             try:
                 return await self._attempt(job, server)
-            except Failure as failure:
+            except RequestError as failure:
                 # Being asked to wait while other requests succeed is queueing, not a failure.
-                failures += not (failure.status == 429 and self._successes > successes)
+                is_queued = failure.status == 429 and self._successes > successes
+                if not is_queued:
+                    failures += 1
                 successes = self._successes
                 waits_out_limit = self._retries and failure.is_bare_rate_limit and waited < _RATE_LIMIT_SECONDS
                 tries_again = failures <= self._retries or waits_out_limit
@@ -121,7 +125,7 @@ class Pool:
         self._busy[server] += 1
         try:
             return await job(server)
-        except Failure as failure:
+        except RequestError as failure:
             if failure.status in (None, 502, 503):
                 self._cooldown_until[server] = time.monotonic() + _REPLICA_COOLDOWN_SECONDS
                 server.needs_recheck = True

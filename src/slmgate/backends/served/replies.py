@@ -8,8 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from slmgate.backends.base import Timing
-from slmgate.backends.served.client import Failure
-from slmgate.backends.served.endpoint import Endpoint
+from slmgate.backends.served.client import Endpoint, RequestError
 from slmgate.records import FinishReason, Generation
 
 Tokens = Annotated[int, Meta(ge=0, le=2**31)]
@@ -19,6 +18,12 @@ _OVERFLOW = re.compile(
     r"|prompt is too long|longer than the (maximum model|model's context) length|context the overflows",
     re.IGNORECASE,
 )
+_FINISH_REASONS: dict[str, FinishReason] = {
+    **dict.fromkeys(["", "stop", "stop_sequence", "eos", "eos_token", "end_turn", "complete"], "stop"),
+    **dict.fromkeys(["tool_calls", "tool_call", "tool_use", "function_call"], "stop"),
+    **dict.fromkeys(["length", "max_tokens", "model_length", "model_context_window_exceeded"], "length"),
+    **dict.fromkeys(["content_filter", "refusal", "safety", "recitation", "prohibited_content"], "content_filter"),
+}
 _FILTERED = re.compile(r"""code["']: ?["']content_filter|ResponsibleAIPolicyViolation""")
 _OUT_OF_TOKENS = re.compile(r"model output limit was reached")
 # llama-server, Ollama and Groq answer with an error when they cannot parse what the model wrote.
@@ -30,20 +35,20 @@ _UNPARSED_CALL = re.compile(
 )
 
 
-class Function(Struct):
+class CalledFunction(Struct):
     name: str | None = None
     arguments: Any = None
 
 
 class ToolCall(Struct):
-    function: Function
+    function: CalledFunction
 
 
 class Part(Struct):
     text: str = ""
 
 
-class Turn(Struct):
+class ChatMessage(Struct):
     """A whole message or a streamed chunk. Servers use three different keys for the reasoning."""
 
     content: str | list[Part] | None = None
@@ -80,17 +85,18 @@ class Logprobs(Struct):
     content: list[TokenLogprob] | None = None
 
 
-class Choice(Struct):
-    message: Turn | None = None
-    delta: Turn | None = None
+class ChatChoice(Struct):
+    message: ChatMessage | None = None
+    delta: ChatMessage | None = None
     finish_reason: str | None = None
     logprobs: Logprobs | None = None
 
 
-class Completion(Struct):
-    choices: list[Choice]
+class ChatCompletion(Struct):
+    choices: list[ChatChoice]
     usage: Usage | None = None
     model: str | None = None
+    provider: Any = None
 
 
 class Listed(Struct):
@@ -103,6 +109,8 @@ class Listed(Struct):
     parent: str | None = None
     max_model_len: int | None = None
     meta: dict[str, Any] | None = None
+    canonical_slug: str | None = None  # Only OpenRouter has this one.
+    supported_parameters: list[str] | None = None
 
 
 class Listing(Struct):
@@ -112,18 +120,21 @@ class Listing(Struct):
 class Piece(Struct):
     """A reply, or one event of a streamed reply, in the same form for every kind of server."""
 
-    turn: Turn | None
+    turn: ChatMessage | None
     finish_reason: str | None
     usage: Usage | None
     model: str | None = None
     logprobs: list[TokenLogprob] | None = None
+    provider: str | None = None
 
 
-def is_overflow(failure: Failure) -> bool:
-    return failure.status in (400, 413, 422) and bool(_OVERFLOW.search(str(failure)))
+def stated_context(failure: RequestError) -> int | None:
+    """The context size in an error that may mean only that the prompt leaves no room for all of `max_tokens`."""
+    found = re.search(r"maximum context length is (\d+)", str(failure))
+    return int(found[1]) if found else None
 
 
-def ending_of(failure: Failure, *, has_tools: bool) -> FinishReason | None:
+def ending_of(failure: RequestError, *, has_tools: bool) -> FinishReason | None:
     """How the answer ended, if an error reply describes the prompt or the model's output and not the server."""
     message = str(failure)
     if failure.status == 400 and _FILTERED.search(message):
@@ -134,16 +145,16 @@ def ending_of(failure: Failure, *, has_tools: bool) -> FinishReason | None:
         return "malformed_output"
     if failure.status == 400 and _OUT_OF_TOKENS.search(message):
         return "length"
-    return "context_overflow" if is_overflow(failure) else None
+    return "context_overflow" if failure.status in (400, 413, 422) and _OVERFLOW.search(message) else None
 
 
 def as_generation(reply: Piece, seconds: float, endpoint: Endpoint) -> Generation:
-    turn, usage = reply.turn or Turn(), reply.usage or Usage()
+    turn, usage = reply.turn or ChatMessage(), reply.usage or Usage()
     text, ending = turn.text, _finish_reason(reply.finish_reason or "")
-    if reply.finish_reason in ("abort", "error"):
-        raise Failure(f"{endpoint} ended its answer with {reply.finish_reason!r}", 200)
+    if ending is None:
+        raise RequestError(f"{endpoint} ended its answer with {endpoint.redact(str(reply.finish_reason))[:80]!r}", 200)
     if text is None and not turn.tool_calls and ending == "stop":
-        raise Failure(f"{endpoint} sent a reply with {'null content' if reply.turn else 'no choices'}", 200)
+        raise RequestError(f"{endpoint} sent a reply with {'null content' if reply.turn else 'no choices'}", 200)
     logprobs = [token.logprob for token in reply.logprobs or () if token.logprob is not None]
     calls = None
     if turn.tool_calls:
@@ -161,13 +172,11 @@ def as_generation(reply: Piece, seconds: float, endpoint: Endpoint) -> Generatio
     )
 
 
-def _finish_reason(reported: str) -> FinishReason:
-    """Gemini writes a detail after the reason."""
+def _finish_reason(reported: str) -> FinishReason | None:
+    """None for a reason that we do not know, after which the answer may be incomplete."""
     if "MALFORMED_FUNCTION_CALL" in reported.upper():
         return "malformed_output"
-    if reported.startswith("content_filter"):
-        return "content_filter"
-    return "length" if reported == "length" else "stop"
+    return _FINISH_REASONS.get(reported.partition(":")[0].lower())  # Gemini writes a detail after the reason.
 
 
 def as_timing(events: Sequence[tuple[float, Piece]]) -> Timing | None:

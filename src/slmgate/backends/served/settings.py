@@ -7,7 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from slmgate.backends.base import BackendSettings
-from slmgate.backends.hub import locate
+from slmgate.backends.checkpoint import locate
 from slmgate.errors import ConfigError
 from slmgate.files.digests import weights_sha256
 from slmgate.records import Identity

@@ -1,5 +1,6 @@
 // Lists, searches and filters a decision's changed examples. The address holds the filter and the search.
 
+const ROW_KEYS = ["task", "metric", "slice"];
 const PAGE_SIZE = 20;
 const MOST_PRINTED = 500;
 const blank = byId("cards").firstElementChild;
@@ -23,12 +24,22 @@ function searchable(card) {
 }
 
 // Under the filter of a metric's row, worse and better are those of that metric.
-const directionOf = (card) => (row ? (card.losses[row.metric] ? "worse" : "better") : card.direction);
-
-function inRow(card) {
-  const inSlice = row.slice === "overall" || card.slices.includes(row.slice);
-  return (!row.task || card.task === row.task) && inSlice && Object.hasOwn(card.losses, row.metric);
+function directionOf(card) {
+  if (!row || !Object.hasOwn(card.losses, row.metric)) return card.direction;
+  return card.losses[row.metric] ? "worse" : "better";
 }
+
+// A class, or a metric such as macro-F1, has no value for one example. It leads to the examples that moved it.
+function inRow(cards) {
+  const source = selectors.find(isSelected)?.dataset ?? {};
+  const own = cards.filter((card) => row.task === "all tasks" || card.task === row.task);
+  const inSlice = own.filter((card) => row.slice === "overall" || card.slices.includes(row.slice));
+  if ("class" in source) return inSlice.filter((card) => card.classes.includes(source.class));
+  const hasMetric = (card) => Object.hasOwn(card.losses, row.metric);
+  return "moved" in source && !own.some(hasMetric) ? inSlice : inSlice.filter(hasMetric);
+}
+
+const isSelected = (source) => ROW_KEYS.every((key) => source.dataset[key] === row?.[key]);
 
 function fillReply(box, reply, tag) {
   box.querySelector(".score").textContent = reply.score;
@@ -43,11 +54,13 @@ function draw(card) {
   article.className = `example ${directionOf(card)}`;
   part("direction").textContent = directionOf(card);
   for (const name of ["id", "task", "input", "expected"]) part(name).textContent = card[name];
+  const images = card.images.map((src) => Object.assign(new Image(), { src, alt: "An image of the input" }));
+  part("images").replaceChildren(...images);
   part("tags").replaceChildren(...card.slices.map((name) => element("span", name, "tag")));
   fillReply(part("baseline"), card.baseline, "del");
   fillReply(part("candidate"), card.candidate, "ins");
   if (pages.has(card.task)) {
-    const href = `${pages.get(card.task)}&${new URLSearchParams({ example: card.id })}`;
+    const href = `${pages.get(card.task)}&${new URLSearchParams({ example: card.id })}#examples`;
     part("tags").after(Object.assign(element("a", "Open", "link"), { href }));
   }
   markHits(article, wordsOf(byId("search").value));
@@ -67,17 +80,13 @@ async function refresh() {
   const cards = await deck;
   const words = wordsOf(byId("search").value);
   const direction = byId("direction").value;
-  matches = cards.filter(
-    (card) =>
-      (!row || inRow(card)) &&
-      (!direction || directionOf(card) === direction) &&
-      words.every((word) => searchable(card).includes(word)),
+  matches = (row ? inRow(cards) : cards).filter(
+    (card) => (!direction || directionOf(card) === direction) && words.every((word) => searchable(card).includes(word)),
   );
-  for (const source of selectors) {
-    source.ariaCurrent = row && ["task", "metric", "slice"].every((key) => source.dataset[key] === row[key]) ? "true" : null;
-  }
+  if (words.length) matches = exactFirst(matches, (card) => card.id, byId("search").value);
+  for (const source of selectors) source.ariaCurrent = isSelected(source) ? "true" : null;
   byId("filter").hidden = !row;
-  byId("filter").textContent = row ? [row.task || "all tasks", row.metric, row.slice].join(" · ") : "";
+  byId("filter").textContent = row ? [row.task, row.metric, row.slice].join(" · ") : "";
   byId("count").textContent = `${counted(matches.length)} of ${counted(cards.length)}`;
   byId("cards").replaceChildren();
   showUpTo(PAGE_SIZE);
@@ -97,7 +106,7 @@ function goToExamples() {
 // Shows what the address says. After Back, the row that was selected has the focus again.
 async function followAddress() {
   const state = new URLSearchParams(location.hash.slice(1));
-  row = state.has("slice") ? Object.fromEntries(["task", "metric", "slice"].map((key) => [key, state.get(key) ?? ""])) : null;
+  row = state.has("slice") ? Object.fromEntries(ROW_KEYS.map((key) => [key, state.get(key) ?? ""])) : null;
   for (const name of ["search", "direction"]) byId(name).value = state.get(name) ?? "";
   await refresh();
   if (history.state) {
@@ -108,7 +117,7 @@ async function followAddress() {
 
 async function select(source) {
   history.replaceState({ selector: selectors.indexOf(source), scrollY }, "");
-  row = { ...source.dataset };
+  row = Object.fromEntries(ROW_KEYS.map((key) => [key, source.dataset[key]]));
   byId("search").value = byId("direction").value = "";
   history.pushState(null, "", address());
   await refresh();

@@ -3,7 +3,11 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const fold = (text) => text.normalize("NFKC").toLowerCase();
+// Arabic is written with or without its vowel marks, and with several forms of alef. The viewer's server folds alike.
+const VOWEL_MARKS = "[\\u0640\\u064b-\\u065f\\u0670]";
+const ALEFS = "[\\u0622\\u0623\\u0625\\u0627\\u0671]";
+const [vowelMarks, alefs] = [VOWEL_MARKS, ALEFS].map((letters) => new RegExp(letters, "g"));
+const fold = (text) => text.normalize("NFKC").toLowerCase().replace(vowelMarks, "").replace(alefs, "\u0627");
 const wordsOf = (text) => fold(text).split(/\s+/).filter(Boolean);
 const counted = (n) => n.toLocaleString("en");
 
@@ -11,10 +15,21 @@ function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
 }
 
+function exactFirst(items, idOf, search) {
+  const wanted = fold(search.trim());
+  const { true: exact = [], false: others = [] } = Object.groupBy(items, (item) => fold(idOf(item)) === wanted);
+  return [...exact, ...others];
+}
+
+function patternOf(word) {
+  const letters = [...word].map((letter) => letter.replace(/[\\^$.*+?()[\]{}|/]/, "\\$&").replace("\u0627", ALEFS));
+  return letters.map((letter) => `${letter}${VOWEL_MARKS}*`).join("");
+}
+
 function markHits(card, words) {
   for (const old of card.querySelectorAll("mark")) old.replaceWith(...old.childNodes);
   if (!words.length) return;
-  const hit = new RegExp(words.map((word) => word.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")).join("|"), "giu");
+  const hit = new RegExp(words.map(patternOf).join("|"), "giu");
   for (const box of card.querySelectorAll("pre, .id, .task, .tag, .remark")) {
     // A hit may span several nodes, where a difference is marked inside it.
     const spans = [...box.textContent.matchAll(hit)].map((found) => [found.index, found.index + found[0].length]);

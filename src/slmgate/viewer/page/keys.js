@@ -36,6 +36,15 @@ for (const control of document.querySelectorAll("form[action] :is(select, .appli
   }
 }
 
+// Back may bring a page as it was left, with the filter that led away from it. The list is that of the page's own.
+addEventListener("pageshow", () => {
+  for (const control of document.querySelectorAll("form[action]:not([method=post]) :is(select, .applies, #search)")) {
+    if (control.options) control.value = control.querySelector("[selected]")?.value ?? "";
+    else if (control.type === "checkbox") control.checked = control.defaultChecked;
+    else control.value = control.defaultValue;
+  }
+});
+
 // A second press while a form is on its way would record the same thing twice.
 addEventListener("submit", (event) => {
   if (event.target.method !== "post") return;

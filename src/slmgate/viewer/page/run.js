@@ -19,7 +19,8 @@ function filterFile() {
       wordsOf(search).every((word) => card.folded.includes(word))
     );
   }
-  const shown = cards.filter((card) => !card.hidden);
+  const shown = exactFirst(cards.filter((card) => !card.hidden), (card) => card.querySelector(".id").textContent, search);
+  byId("cards").prepend(...shown);
   byId("count").textContent = `${counted(shown.length)} of ${counted(cards.length)}`;
   dress(shown);
 }

@@ -1,0 +1,1 @@
+"""The public verbs, `Project` and the Trainer callback."""

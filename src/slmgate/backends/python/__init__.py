@@ -1,1 +1,0 @@
-"""Models that are Python values: a function, existing outputs, and a model that is already loaded."""

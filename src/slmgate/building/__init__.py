@@ -1,0 +1,1 @@
+"""Merges, converts, quantizes and repairs the model that ships."""

@@ -1,1 +1,0 @@
-"""The canary: public benchmarks from lm-evaluation-harness, paired like any other task."""

@@ -1,1 +1,0 @@
-"""Runs lm-evaluation-harness on slmgate's backends. The harness builds the prompts and scores the answers."""

@@ -1,0 +1,1 @@
+"""Public benchmarks, run through lm-evaluation-harness."""

@@ -1,0 +1,1 @@
+"""The device lane: agreement with a reference, the context limit, speed and memory."""

@@ -1,1 +1,0 @@
-"""Building, comparing and measuring the artifact that ships."""

@@ -1,1 +1,0 @@
-"""Pairwise judging and the calibration of judges."""

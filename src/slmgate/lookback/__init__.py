@@ -1,1 +1,0 @@
-"""Looking back at stored runs: listing, history, bisection, queries, exports and packs."""

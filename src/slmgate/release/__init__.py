@@ -1,1 +1,0 @@
-"""The main commands as functions, one module per command."""

@@ -1,0 +1,1 @@
+"""Spreads inference over the workers of a Dask cluster."""

@@ -1,0 +1,1 @@
+"""A model as the scorer, and its calibration against people's labels."""

@@ -1,1 +1,0 @@
-"""The first five minutes: `init` and `demo`."""

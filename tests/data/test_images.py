@@ -1,0 +1,276 @@
+import gzip
+import json
+import shutil
+import subprocess
+import sys
+
+import jiwer
+import pytest
+from PIL import Image
+from support.images import encoded, outcomes, picture, pictures_in, redness, shades
+from support.server import Raw, Server
+
+import slmgate
+from slmgate.data.loading import load_dataset, load_examples
+from slmgate.data.overlap import find_overlap
+from slmgate.data.registry import Notes, Registry
+from slmgate.errors import DataError, SlmgateError, UsageError
+from slmgate.files.images import images_in
+from slmgate.records import Example
+
+RED = picture((7, 0, 0))
+URL = f"data:image/png;base64,{encoded(RED)}"
+TEXT = {"type": "text", "text": "What?"}
+
+
+def chat(*parts):
+    return {"messages": [{"role": "user", "content": list(parts)}, {"role": "assistant", "content": "7"}]}
+
+
+def looking(function=redness):
+    return slmgate.FunctionModel(function, version="1")
+
+
+FORMS = {
+    "path": {"input": "What?", "Image": "a/red.png", "expected": "7"},
+    "Windows path": {"input": "What?", "images": ["a\\red.png"], "expected": "7"},
+    "data URL": {"input": "What?", "image": URL, "expected": "7"},
+    "Hugging Face": {"question": "What?", "image": {"bytes": encoded(RED), "path": "gone.png"}, "answer": "7"},
+    "LLaVA": {
+        "image": "a/red.png",
+        "conversations": [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": "7"}],
+    },
+    "LLaMA-Factory": {"instruction": "<image>What?", "input": "", "output": "7", "images": ["a/red.png"]},
+    "TRL": chat({"type": "image", "text": None}, TEXT) | {"images": [{"bytes": None, "path": "a/red.png"}]},
+    "Chat Completions": chat({"type": "image_url", "image_url": {"url": URL}}, TEXT),
+    "Responses": chat({"type": "input_image", "image_url": URL}, TEXT),
+    "Messages": chat({"type": "image", "source": {"type": "base64", "data": encoded(RED)}}, TEXT),
+    "transformers": chat({"type": "image", "image": "a/red.png"}, TEXT),
+    "Ollama": {"messages": [{"role": "user", "content": "What?", "images": [encoded(RED)]}], "expected": "7"},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_example(project, jsonl, form):
+    usual = jsonl("in/usual.jsonl", [{"input": "What?", "image": URL, "expected": "7"}])
+    (project / "in/a").mkdir()
+    (project / "in/a/red.png").write_bytes(RED)
+    [wanted], [found] = load_examples(usual), load_examples(jsonl("in/rows.jsonl", [FORMS[form]]))
+    assert (found.id, found.input, found.expected) == (wanted.id, wanted.input, "7")
+    assert len(images_in(found.input)) == 1 and len(json.dumps(found.input)) < 200
+
+
+@pytest.mark.parametrize("kind", ["folder", "parquet", "pillow"])
+def test_tables_folders_and_values_are_read(project, kind):
+    import pyarrow.parquet
+
+    (project / "set").mkdir()
+    (project / "set/red.png").write_bytes(RED)
+    (project / "set/metadata.csv").write_text("file_name,text\nred.png,7\n")
+    table = pyarrow.Table.from_pylist([{"image": {"bytes": RED, "path": "x.png"}, "label": "7"}])
+    pyarrow.parquet.write_table(table, "set.parquet")
+    data = {"folder": "set", "parquet": "set.parquet", "pillow": [{"image": Image.open("set/red.png"), "gold": "7"}]}
+    assert [one.scores["score"] for one in outcomes(slmgate.run(redness, data=data[kind]))] == [1]
+
+
+@pytest.mark.parametrize(
+    ("image", "cause"),
+    [
+        ("gone.png", "'gone.png' cannot be used: there is no such file"),
+        ("cut.png", "it is damaged"),
+        ("huge.png", "more than 64,000,000 pixels"),
+        ("pages.tiff", "several pages"),
+        ("http://127.0.0.1:9/a.png?key=secret", r"a\.png' cannot be used: slmgate fetches no URL"),
+        ("data:image/png;base64,AAAA", "the image in this row cannot be used: it is damaged"),
+        ([URL, URL], "places for 1 images, and the row lists 2"),
+    ],
+)
+def test_a_bad_image_names_its_row_before_any_inference(project, jsonl, image, cause):
+    (project / "cut.png").write_bytes(picture("red", size=(99, 99))[:-40])
+    Image.new("L", (2, 2)).save("pages.tiff", save_all=True, append_images=[Image.new("L", (2, 2))])
+    if image == "huge.png":
+        Image.new("1", (8001, 8000)).save(image)
+    jsonl("rows.jsonl", [{"input": "<image>?", "image": one, "expected": "7"} for one in (URL, image)])
+    asked = []
+    with pytest.raises(DataError, match=f"rows.jsonl, line 2: .*{cause}"):
+        slmgate.run(lambda messages: asked.append(messages), data="rows.jsonl")
+    assert not asked
+
+
+def test_an_overwritten_image_is_asked_again_and_a_renamed_one_is_not(project, jsonl):
+    rows = shades(project, 3)
+    assert slmgate.run(looking(), data=jsonl("rows.jsonl", rows)).runs[0].generated == 3
+    (project / "pictures/0.png").write_bytes(picture((99, 0, 0)))
+    (project / "pictures/1.png").rename("other.png")
+    rows[1]["image"] = "other.png"
+    again = slmgate.run(looking(), data=jsonl("rows.jsonl", rows))
+    assert again.runs[0].generated == 1 and [one.output for one in outcomes(again)] == ["99", "1", "2"]
+
+
+def test_a_photo_is_turned_upright_and_the_prompt_stands_beside_it(project, jsonl, configure):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    (project / "photo.jpg").write_bytes(picture("red", "JPEG", (40, 20), exif=exif))
+    jsonl("rows.jsonl", [{"image": "photo.jpg", "total": "9.00"}])
+    configure(tasks={"t": {"data": "rows.jsonl", "prompt": "The total?", "columns": {"expected": "total"}}})
+    asked = []
+    slmgate.run(lambda messages: asked.append(messages) or "9.00")
+    [image], [turn] = pictures_in(asked[0]), asked[0]
+    assert (image.size, image.getexif().get(0x0112)) == ((20, 40), None)
+    assert turn["content"][1:] == [{"type": "text", "text": "The total?"}]
+
+
+def test_a_column_that_is_no_image_is_never_dropped_silently(jsonl, configure):
+    for key, value in {"image": "nginx:1", "image_path": "a.png"}.items():
+        with pytest.raises(DataError, match=f"its `{key}` was not read as an image"):
+            slmgate.run(lambda messages: "no", data=[{"input": "Is it old?", key: value, "expected": "no"}])
+    jsonl("rows.jsonl", [{"input": "Is it old?", "image": "gone.png", "expected": "no"}])
+    configure(tasks={"t": {"data": "rows.jsonl", "columns": {"ignore": ["image"]}}})
+    assert outcomes(slmgate.run(lambda messages: messages[0]["content"]))[0].output == "Is it old?"
+
+
+def test_splits_and_clusters_go_by_image(project, jsonl):
+    rows = shades(project, 30)
+    rows += [row | {"input": "And in words?"} for row in rows]
+    published = slmgate.data_add(jsonl("rows.jsonl", rows), name="red", heldout=0.5)
+    splits = [example.split for example in load_dataset("red", project).examples]
+    assert published.copies == 0 and 10 < published.heldout < 50 and splits[:30] == splits[30:]
+
+    def half_blind(messages):
+        return redness(messages) if int(redness(messages)) % 2 else "?"
+
+    once, twice = (slmgate.gate(half_blind, baseline=redness, data=jsonl("x.jsonl", rows[:n])) for n in (30, 60))
+    assert not once.passed and twice.rows[0].n == 60
+    assert twice.rows[0].hi - twice.rows[0].lo > 0.9 * (once.rows[0].hi - once.rows[0].lo)
+
+
+def test_overlap_goes_by_image_and_not_by_the_instruction(project, jsonl):
+    rows = shades(project, 6)
+    dataset = load_dataset(str(jsonl("test.jsonl", rows[:4])), project)
+    shutil.copy("pictures/1.png", "copy.png")
+    inline = chat({"type": "image_url", "image_url": {"url": encoded(picture((2, 0, 0)))}}, TEXT)
+    training = [jsonl("train.jsonl", [*rows[4:], {"images": ["copy.png"], "input": "Else"}, inline])]
+    (project / "train.csv").write_text("image,text\npictures/3.png,three\n")
+    found = find_overlap([*training, project / "train.csv"], [dataset])
+    assert [(match.id, match.line) for match in found] == [
+        (e.id, n) for e, n in zip(dataset.examples[1:], (3, 4, 2), strict=True)
+    ]
+    assert len(find_overlap([project / "pictures"], [dataset])) == 4
+    with pytest.raises(DataError, match=r"train\.jsonl, line 1: the image 'gone\.png'"):
+        find_overlap([jsonl("train.jsonl", [{"image": "gone.png"}])], [dataset])
+
+
+def test_a_release_and_a_pack_keep_each_image_once(project, jsonl, cli):
+    rows = shades(project, 3)
+    slmgate.data_add(jsonl("rows.jsonl", [*rows, *(row | {"input": "Again?"} for row in rows)]), name="red", heldout=0)
+    shutil.rmtree("pictures")
+    kept = sorted((project / "slmgate-datasets/red/images").iterdir())
+    with Server(lambda body: redness(body["messages"]) if pictures_in(body["messages"]) else "?") as server:
+        [run] = cli("run", f"{server.url}#m", "--data", "red", "--allow-unpinned", "--json").json["runs"]
+    assert len(kept) == 3 and len(server.requests) == 6 + 2
+    kept[0].write_bytes(RED)
+    with pytest.raises(DataError, match="red@1 was edited after its release"):
+        load_dataset("red", project)
+    shutil.rmtree("slmgate-datasets")
+    cli("pack", run["id"], "-o", "red.slmpack")
+    lines = gzip.decompress((project / "red.slmpack").read_bytes()).splitlines(keepends=True)
+    assert len(lines) == 2 + 6 + 3
+    cli("unpack", "red.slmpack", env={"SLMGATE_HOME": "other"})
+    assert sorted(path.name for path in (project / "other/images").iterdir()) == [path.name for path in kept]
+    (project / "bad.slmpack").write_bytes(gzip.compress(b"".join([*lines[:-1], lines[-2]])))
+    with pytest.raises(DataError, match="does not match its hash"):
+        slmgate.unpack("bad.slmpack")
+
+
+def test_an_older_release_opens_and_runs_only_if_it_holds_the_bytes(project):
+    for name, url in (("whole", URL), ("address", "http://127.0.0.1:9/a.png")):
+        asked = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        assert Registry(project).publish(name, 1, [Example("a", asked, "7")], Notes(), {}).format == 1
+        assert load_dataset(name, project).examples[0].input == asked
+    assert outcomes(slmgate.run(redness, data="whole"))[0].output == "7"
+    with pytest.raises(DataError, match="only an image's address"):
+        slmgate.run(redness, data="address")
+
+
+def test_a_server_that_drops_images_is_refused(project, jsonl):
+    def blind(body):
+        for turn in body["messages"]:
+            turn["content"] = "How red is it?"
+        return "0"
+
+    with Server(blind) as server, pytest.raises(UsageError, match="has an image, which the model cannot see"):
+        slmgate.run(f"{server.url}#m", data=jsonl("rows.jsonl", shades(project, 2)), allow_unpinned=True)
+
+
+def test_a_judge_does_not_grade_without_the_image_or_a_gold(jsonl, configure):
+    jsonl("rows.jsonl", [{"input": "What?", "image": URL}])
+    with Server() as server, pytest.raises(SlmgateError, match="a judge is not shown its image"):
+        judge = {"type": "judge", "model": "j"}
+        configure(tasks={"t": {"data": "rows.jsonl", "scorers": [judge]}}, models={"j": {"source": server.url}})
+        slmgate.run(redness, allow_unpinned=True)
+
+
+def test_cer_and_wer_are_those_of_jiwer(project):
+    golds, said = (
+        ["TOTAL 9.00", "SYL  ROASTED SDN. BHD.", "06/03", "a"],
+        ["TOTAL 9.00 ", "SYL ROASTEO BHD.", "", "b c d"],
+    )
+    rows = [{"input": str(place), "expected": gold} for place, gold in enumerate(golds)]
+    decision = slmgate.gate(said, baseline=golds, data=rows, scorer="cer")
+    found = {row.metric: row for row in decision.rows if row.slice == "overall"}
+    assert found["cer"].candidate == pytest.approx(jiwer.cer(golds, said), abs=1e-6) and found["cer"].lower_is_better
+    assert found["wer"].candidate == pytest.approx(jiwer.wer(golds, said), abs=1e-6)
+
+
+@pytest.mark.slow
+def test_a_run_on_text_imports_no_image_library(project):
+    run = "slmgate.run(lambda messages: 'a', data=[{'input': 'q', 'expected': 'a'}])"
+    subprocess.run([sys.executable, "-c", f"import sys, slmgate; {run}; assert 'PIL' not in sys.modules"], check=True)
+
+
+def test_a_trace_names_a_stage_that_is_blind(project, jsonl):
+    data = jsonl("rows.jsonl", shades(project, 30))
+    [cause] = slmgate.trace(redness, lambda messages: "7", data=data).stages[1].causes
+    assert (cause.kind, cause.detail) == ("images", "blind")
+    assert not slmgate.trace(redness, lambda messages: redness(messages), data=data).stages[1].causes
+
+
+def test_fewer_tokens_for_an_image_are_other_tiling_and_no_cut_prompt(project, jsonl):
+    def server(tokens, answer):
+        def reply(body):
+            shown = pictures_in(body["messages"])
+            said = {"role": "assistant", "content": answer(int(redness(body["messages"]))) if shown else "?"}
+            usage = {"prompt_tokens": tokens if shown else 9, "completion_tokens": 1}
+            return Raw({"choices": [{"message": said, "finish_reason": "stop"}], "usage": usage}, 200)
+
+        return Server(reply)
+
+    options = {"data": jsonl("rows.jsonl", shades(project, 30)), "allow_unpinned": True}
+    with server(600, str) as tiled, server(80, lambda red: str(red + 50)) as worse, server(80, str) as same:
+        [cause] = slmgate.trace(f"{tiled.url}#a", f"{worse.url}#b", **options).stages[1].causes
+        assert cause.detail == "tiling" and "600 tokens becomes one of 80" in cause.message
+        assert not slmgate.trace(f"{tiled.url}#a", f"{same.url}#b", **options).stages[1].causes
+
+
+def test_options_a_system_prompt_and_variants_keep_the_image(jsonl, configure):
+    row = {
+        "question": "Which colour is it?",
+        "image": URL,
+        "choices": ["blue", "black"],
+        "answer": "B",
+        "system": "Look.",
+    }
+    configure(tasks={"t": {"data": jsonl("rows.jsonl", [row]), "variants": ["case"]}})
+    asked = []
+    plain, varied = outcomes(slmgate.run(lambda messages: asked.append(messages) or "B"))
+    assert plain.scores["score"] == varied.scores["score"] == 1 and asked[0] != asked[1]
+    for system, user in asked:
+        assert system["content"] == "Look." and len(pictures_in([user])) == 1 and "black" in user["content"][1]["text"]
+
+
+def test_recorded_outputs_are_matched_by_image(project, jsonl):
+    rows = shades(project, 2)
+    data, first = jsonl("rows.jsonl", rows), jsonl("first.jsonl", [{"output": "0", **rows[0]}])
+    assert [one.output for one in outcomes(slmgate.run(first, data=data))] == ["0", ""]
+    by_id = [{"id": one.id, "input": "How red is it?", "output": one.expected} for one in load_examples(data)]
+    assert [one.output for one in outcomes(slmgate.run(jsonl("all.jsonl", by_id), data=data))] == ["0", "1"]

@@ -1,0 +1,201 @@
+"""Edits that must not carry a worse model past `promote`, and honest work that must not get stuck."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support.server import Server, prompt_of
+
+import slmgate
+from slmgate.errors import UsageError
+
+LOOSE = {"baseline": "prod", "max_drop": 0.9}
+
+
+def refused(model, said):
+    with pytest.raises(UsageError, match=said):
+        slmgate.promote(model)
+
+
+def add_model(team, **models):
+    team.write(models=team.config["models"] | models)
+
+
+def set_task(team, **keys):
+    team.write(tasks={"t": {"data": "data.jsonl", **keys}})
+
+
+class TestAChangeThatWasUndoneLiftsNoBlock:
+    def test_a_looser_policy(self, team):
+        assert slmgate.gate("bad").decision == "block"
+        team.write(gate=LOOSE)
+        assert slmgate.gate("bad").passed
+        team.write(gate={"baseline": "prod"})
+        refused("bad", "failed +t: drop, score, overall")
+        team.write(gate=LOOSE)
+        assert slmgate.promote("bad").model == "bad"
+
+    def test_a_policy_given_as_an_argument(self, team):
+        slmgate.gate("bad")
+        assert slmgate.gate("bad", policy={"max_drop": 0.9}).passed
+        refused("bad", "failed +t: drop, score, overall")
+
+    def test_a_dataset_without_the_failures(self, team, jsonl):
+        slmgate.gate("bad")
+        jsonl("data.jsonl", team.examples[60:])
+        assert slmgate.gate("bad").reasons[0].standing  # 180 examples do not rule out the tolerated drop.
+        jsonl("data.jsonl", team.examples[45:])
+        team.record("bad", range(45))
+        assert slmgate.gate("bad").passed
+        team.record("bad", range(60))
+        team.write()
+        refused("bad", "failed +t: drop, score, overall")
+
+    def test_a_looser_budget(self, team):
+        team.record("good", [0, 1])
+        for agreement, ruling in [(1.0, False), (0.9, True)]:
+            team.write(device={"budgets": {"min_agreement": agreement}})
+            assert slmgate.device("good", "prod").passed == ruling
+        team.write(device={"budgets": {"min_agreement": 1.0}})
+        slmgate.gate("good")
+        refused("good", "failed +t: budgets, min_agreement")
+
+
+def test_a_pass_lapses_when_a_scorers_file_changes(team, project):
+    (project / "grade.py").write_text("def grade(output, example):\n    return True\n")
+    set_task(team, scorers=[{"type": "python", "function": "grade.py:grade"}])
+    assert slmgate.gate("bad").passed
+    (project / "grade.py").write_text("def grade(output, example):\n    return output == example['expected']\n")
+    refused("bad", "a scorer's files")
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"), [({"episode": {}}, "episode settings"), ({"variants": ["case"]}, "variants")]
+)
+def test_a_pass_lapses_when_the_task_is_played_differently(team, keys, said):
+    slmgate.gate("good")
+    set_task(team, **keys)
+    refused("good", said)
+
+
+@pytest.mark.parametrize("keys", [{"scorers": ["label"]}, {"episode": {}}, {"variants": ["case"], "scorers": ["chrf"]}])
+def test_a_task_that_has_not_changed_is_promoted(team, keys):
+    for number, example in enumerate(team.examples):
+        example["expected"] = "rare" if number == 200 else "yes" if number % 2 else "no"
+    team.write(suites={"fast": {"tasks": ["t"], "limit": 20}}, gate={})
+    set_task(team, **keys)
+
+    def answer(messages):
+        return "yes" if int(messages[-1]["content"].split()[-1]) % 2 else "no"
+
+    old, new = (slmgate.FunctionModel(answer, name=name, version="1") for name in ("old", "new"))
+    slmgate.gate(new, old, suite="fast")
+    refused(new, "cannot be promoted")
+    assert slmgate.gate(new, old).passed
+    assert slmgate.promote(new).model == "new"
+
+
+def test_a_scorer_that_fills_a_cache_has_not_changed(team):
+    cache = {}
+
+    def grade(output, example):
+        return cache.setdefault(output, output == example["expected"])
+
+    config = team.config | {"tasks": {"t": {"data": "data.jsonl", "scorers": [grade]}}}
+    assert slmgate.gate("good", config=config).passed
+    assert slmgate.promote("good", config=config).model == "good"
+
+
+def test_variants_are_not_more_examples(team):
+    def in_lower_case(messages):
+        return "yes" if messages[-1]["content"].islower() else "no"
+
+    picky = slmgate.FunctionModel(in_lower_case, version="1")
+    sturdy = slmgate.FunctionModel(lambda messages: "yes", name="sturdy", version="1")
+    team.write(gate={"critical": ["*"]})
+    set_task(team, variants=["case"])
+    assert slmgate.gate(picky, sturdy).decision == "block"
+    assert slmgate.decisions().decisions[0].tasks["t"].n == 240
+    set_task(team)
+    assert slmgate.gate(picky, sturdy).passed
+    refused(picky, "failed +t: drop, score, variant:case")
+
+
+def test_declared_weights_do_not_vouch_for_another_served_name(team):
+    with Server(lambda body: "yes" if body["model"] == "v7" else "no") as server:
+        served = {"source": server.url, "weights": "ab" * 32}
+        add_model(team, cand=served | {"name": "v7"})
+        slmgate.gate("cand")
+        add_model(team, cand=served | {"name": "v6"})
+        refused("cand", "under another name")
+        add_model(team, cand=served | {"name": "v7"})
+        assert slmgate.promote("cand").pinned == "declared"
+
+
+def test_the_run_of_a_promoted_server_is_the_current_baseline(team):
+    with Server(lambda _: "yes") as server:
+        add_model(team, cand={"source": server.url, "unpinned": True})
+        slmgate.gate("cand")
+        (run,) = slmgate.promote("cand").runs
+    slmgate.gate("good", run)
+    assert slmgate.promote("good").replaces == "cand"
+
+
+def test_the_lock_keeps_the_complete_run_and_not_a_later_short_one(team):
+    team.write(gate={"baseline": "prod", "max_drop": 0.1})
+    complete = slmgate.gate("good")
+    assert slmgate.gate("good", limit=100).proven
+    assert slmgate.promote("good").runs == complete.candidate.runs
+
+
+def test_waiving_the_smoke_test_leaves_the_other_tasks_open(team, jsonl):
+    jsonl("smoke.jsonl", [{"id": f"s{n}", "input": f"smoke {n}", "expected": "yes"} for n in range(20)])
+    team.write(tasks={"s": {"data": "smoke.jsonl", "smoke": True}, "t": {"data": "data.jsonl"}})
+    with Server(lambda body: "no" if "smoke" in prompt_of(body) and body["model"] == "new" else "yes") as server:
+        add_model(team, **{name: {"source": f"{server.url}#{name}", "unpinned": True} for name in ("prod", "new")})
+        assert slmgate.gate("new").stopped == "smoke"
+        waiver = {"rule": "smoke", "reason": "It no longer chats.", "by": "release team"}
+        slmgate.waive("new", **waiver)
+        refused("new", "open +t: drop, score, overall")
+        assert slmgate.gate("new").stopped is None
+        assert slmgate.promote("new").decision == "warn"
+
+
+def test_a_block_against_the_logged_answers_stands(team, jsonl):
+    jsonl("traffic.jsonl", [{"id": f"r{n}", "input": f"request {n}", "output": "yes"} for n in range(200)])
+    jsonl("gold.jsonl", [{"id": f"r{n}", "expected": "yes"} for n in range(200)])
+    model = slmgate.FunctionModel(
+        lambda messages: "yes" if "question" in messages[-1]["content"] else "no", version="1"
+    )
+    assert slmgate.shadow(model, "logged", traffic="traffic.jsonl", labels="gold.jsonl").decision == "block"
+    assert slmgate.gate(model).passed
+    refused(model, "failed +t: drop, score, overall")
+    jsonl("traffic.jsonl", [{"id": f"s{n}", "input": f"later request {n}", "output": "yes"} for n in range(30)])
+    assert slmgate.shadow(model, "logged", traffic="traffic.jsonl").shadow.next
+    refused(model, "failed +t: drop, score, overall")
+
+
+def test_a_server_that_passed_early_can_be_the_baseline_on_every_example(team):
+    team.write(gate={"baseline": "prod", "max_drop": 0.1})
+    with Server(lambda _: "yes") as server:
+        add_model(team, cand={"source": server.url, "weights": "ab" * 32})
+        slmgate.gate("cand", early_pass=True)
+        slmgate.promote("cand")
+        lacking = slmgate.gate("good")
+        assert lacking.decision == "inconclusive"
+        assert any("pass its name as --baseline" in reason.message for reason in lacking.reasons)
+        slmgate.gate("good", "cand")
+        assert slmgate.promote("good").replaces == "cand"
+
+
+def test_a_shortened_gate_of_format_1_allows_no_promotion(project):
+    shutil.copytree(Path(__file__).parents[1] / "contract/format-1", project, dirs_exist_ok=True)
+    (project / "store").rename(project / ".slmgate")
+    (project / "slmgate.lock").unlink()
+    (file,) = project.glob(".slmgate/decisions/*.json")
+    record = json.loads(file.read_text())
+    for task, gated in record["tasks"].items():
+        gated |= {"run": slmgate.run("new", task=task, limit=2).runs[0].id, "n": 2}
+    file.write_text(json.dumps(record))
+    refused("new", "open +orders: drop, score, overall")
