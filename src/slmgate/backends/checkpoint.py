@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,8 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str], so
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars  # type: ignore[attr-defined]
 
     is_file = source != repository
-    if try_to_load_from_cache(repository, patterns[0] if is_file else "config.json", revision=revision):
+    first_files = patterns[:1] if is_file else ("config.json", "adapter_config.json")
+    if any(isinstance(try_to_load_from_cache(repository, file, revision=revision), str) for file in first_files):
         disable_progress_bars()
     else:
         log.info("Fetching %s from the Hugging Face Hub.", source)
@@ -69,9 +71,8 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str], so
     try:
         # A pattern's star matches a slash too. In subfolders only `.jinja` is wanted, which ends in "ja".
         ignored = None if is_file else ["*/*[!a]", "*/*[!j]a"]
-        return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=[*patterns], ignore_patterns=ignored)
-        )
+        commit = _commit(repository, revision, first_files)
+        return Path(snapshot_download(repository, revision=commit, allow_patterns=[*patterns], ignore_patterns=ignored))
     except Exception as error:
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
             raise DataError(
@@ -82,6 +83,17 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str], so
         raise DataError(
             f"{source}: no such file or folder, and it cannot be downloaded from the Hub: {cause}"
         ) from None
+
+
+def _commit(repository: str, revision: str | None, files: Sequence[str]) -> str | None:
+    """As in `from_pretrained`, a file says which commit is meant. A mirror's index can name one that it lacks."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    for file in files:
+        with suppress(EntryNotFoundError):
+            return Path(hf_hub_download(repository, file, revision=revision)).parents[file.count("/")].name
+    return revision
 
 
 class Checkpoint(Struct, frozen=True):
