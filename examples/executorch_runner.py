@@ -3,7 +3,7 @@
     python executorch_runner.py export CHECKPOINT FOLDER    writes FOLDER/model.pte for XNNPACK, and the tokenizer
     python executorch_runner.py run FOLDER                  answers slmgate's requests
 
-docs/runtimes.md has the protocol. It decodes greedily, and runs on Linux.
+docs/servers.md has the protocol. It decodes greedily, and runs on Linux.
 """
 
 import hashlib

@@ -1,6 +1,6 @@
 """A runner for the `command` backend, here around llama-cpp-python: python runner.py MODEL.gguf
 
-docs/runtimes.md has the protocol. Put your own runtime in the place of `Llama`.
+docs/servers.md has the protocol. Put your own runtime in the place of `Llama`.
 """
 
 import hashlib

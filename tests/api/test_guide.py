@@ -33,7 +33,7 @@ def test_a_gate_as_a_pytest_test_fails_with_the_summary(project, rows, jsonl, co
         suites={"fast": {"tasks": ["words"]}},
         gate={"baseline": "old.jsonl"},
     )
-    (project / "test_release.py").write_text(blocks("py")[-1])
+    (project / "test_release.py").write_text(next(text for text in blocks("py") if "def test_" in text))
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1

@@ -1,4 +1,4 @@
-"""The real vLLM on real weights. It is no test dependency: docs/vllm.md tells how to run these."""
+"""The real vLLM on real weights. It is no test dependency: docs/architecture.md tells how to run these."""
 
 import json
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""The real `vllm serve` on real weights. It is no test dependency: docs/vllm.md tells how to run these."""
+"""The real `vllm serve` on real weights. It is no test dependency: docs/architecture.md tells how to run these."""
 
 import json
 import os

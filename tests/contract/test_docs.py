@@ -138,17 +138,15 @@ def test_the_tutorial(project, shared):
     assert (project / "report.html").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "metric", "value"), [("scorers.md", "shouts", 1), ("corpus-metrics.md", "word_error_rate", 0.5)]
-)
-def test_the_python_scorers_score(name, metric, value, project, jsonl):
-    page = ROOT / "docs" / name
+def test_the_python_scorer_scores(project, jsonl):
+    page = ROOT / "docs/scorers.md"
     [config] = [block for block in blocks(page, "yaml") if "scorers.py:grade" in block]
     (project / "slmgate.yaml").write_text(config)
     (project / "scorers.py").write_text("".join(blocks(page, "python")))
     [task] = load_config().tasks.values()
     jsonl(task.data, [{"input": "Hi", "expected": "GOOD DAY"}])
-    assert slmgate.run(["GOOD NIGHT"]).runs[0].metrics[metric] == value
+    metrics = slmgate.run(["GOOD NIGHT"]).runs[0].metrics
+    assert (metrics["shouts"], metrics["word_error_rate"]) == (1, 0.5)
 
 
 def test_the_example_backend_and_scorer_work_as_a_plugin(cli, configure, jsonl, project):

@@ -108,7 +108,9 @@ class Fair(Check):
             "Warns: both sides have the same manifests.", "Name a candidate that differs from the baseline."
         ),
         "sampling": Rule("Warns: one side samples and the other is greedy."),
-        "choosing": Rule("Warns: one side chooses by [likelihood](likelihood.md) and the other generates."),
+        "choosing": Rule(
+            "Warns: one side chooses by [likelihood](scorers.md#choosing-by-likelihood) and the other generates."
+        ),
         "dropped-setting": Rule("Warns: a server refused a decoding setting."),
         "slice-spelling": Rule(
             "Open: a critical slice has a twin, such as `lang:DE` beside `lang:de`.",

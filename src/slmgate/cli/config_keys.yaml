@@ -3,7 +3,7 @@ ModelSpec:
   source: A path, Hub id or URL. See [Models](models.md).
   backend: By default the source decides.
   unpinned: Accepts a server of unknown weights.
-  training_data: Files or folders to [search for evaluation examples](datasets.md).
+  training_data: Files or folders to [search for evaluation examples](datasets.md#overlap-with-training-data).
   tasks: This model's own `system`, `prompt`, `fewshot`, `decoding`, `constrain`, `grammar` or `choose`, by task.
 TaskSpec:
   data: A [dataset](datasets.md) or a [file](files.md).
@@ -16,13 +16,13 @@ TaskSpec:
   constrain: Decodes under the schema.
   grammar: Decodes under this GBNF file.
   allow_wrapping: JSON in a code fence or in prose counts as valid.
-  choose: Answers with the [most likely label or option](likelihood.md).
+  choose: Answers with the [most likely label or option](scorers.md#choosing-by-likelihood).
   scorers: See [Scorers](scorers.md). By default the data decides.
   logprobs: Gives scorers the answer's log-probabilities.
-  confidence: Adds [metrics of calibration](likelihood.md#confidence).
+  confidence: Adds [metrics of calibration](scorers.md#confidence).
   repeats: Samples for each example, which are averaged before pairing. It needs a temperature.
-  episode: Plays each example as an [episode](episodes.md) of several steps.
-  variants: Adds [variants](robustness.md) of each example, such as `[typos, case]`.
+  episode: Plays each example as an [episode](tool-calls.md#episodes) of several steps.
+  variants: Adds [variants](gate.md#robustness) of each example, such as `[typos, case]`.
   variant_seed: Another seed gives other variants.
   cluster: The key of an example, or a slice prefix such as `document:`, that ties several examples to one source.
   smoke: Runs first, on all examples and without any model's own prompt, and stops the suite if its score collapses.
@@ -48,7 +48,7 @@ Decoding:
   stop: Texts that end an answer.
   repetition_penalty: By default the checkpoint's or the server's own. It covers the prompt and the answer.
 ChooseSpec:
-  among: What [`choose`](likelihood.md#choosing-by-likelihood) scores. Alone, it is the short form.
+  among: What [`choose`](scorers.md#choosing-by-likelihood) scores. Alone, it is the short form.
   per_character: Divides each log-likelihood by its text's length, like lm-eval's `acc_norm`. Without it, short texts have an advantage.
   delimiter: "The text before each choice. By default it is a space with `chat_template: plain`, and otherwise nothing."
 ConfidenceSpec:
@@ -65,7 +65,7 @@ SuiteSpec:
   tasks: Names from `tasks`, `smoke`, or a fetched dataset.
   split: "`dev`, `heldout` or `all`."
   limit: The most examples of each task.
-  canary: A list of [public benchmarks](canary.md), or the keys below.
+  canary: A list of [public benchmarks](gate.md#public-benchmarks), or the keys below.
   gate: May loosen `max_unproven_drop` for pull requests. Such a gate does not count for a promotion.
 CanarySpec:
   tasks: The harness's tasks, groups or tags. The tasks of a group become slices.
@@ -81,7 +81,7 @@ Policy:
   metrics: Metrics that are held to `max_drop`, beside `score`.
   lower_is_better: Metrics that count faults, beside those that the scorers name. A floor on one is a ceiling.
   floors: The lowest overall value of each metric. Valid JSON has [a default floor](checks.md#floor).
-  ranges: Each metric's `[lowest, highest]` in [files of scores](compare.md), if it is not 0 to 1.
+  ranges: Each metric's `[lowest, highest]` in [files of scores](files.md#files-of-scores), if it is not 0 to 1.
   max_drop: The drop to tolerate.
   min_slice: The fewest examples for a verdict.
   slices: "`max_drop` and `min_slice` by slice. A name wins over a pattern, and no pattern covers `overall`."

@@ -16,7 +16,9 @@ from slmgate.wording import movement, points
 
 class Canary(Check):
     name = "canary"
-    met_when = "No benchmark of a [canary](canary.md) with `block: true` shows a drop beyond its `max_drop`."
+    met_when = (
+        "No benchmark of a [canary](gate.md#public-benchmarks) with `block: true` shows a drop beyond its `max_drop`."
+    )
     rules = {
         "canary": Rule(
             "Fails: a benchmark shows such a drop. Without `block`, it only warns.",
