@@ -1,6 +1,6 @@
 """The embedded backends beside their peers: python -m benchmarks.embedded [ROW...] [OPTIONS].
 
-The workloads need the public data that `benchmarks.canary` describes, with gsm8k, mmlu and banking77 beside it.
+The workloads need the public data that `benchmarks.canary` describes, with gsm8k, mmlu, banking77 and receipts too.
 The GGUF rows also time the program in $LLAMA_SERVER, which should be built for this CPU.
 """
 
@@ -21,7 +21,9 @@ from slmgate.data.tickets import make_tickets
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
-CANARY_ITEMS, BLOCK_TICKETS = 40, 1200
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUESTIONS = ("What is the total? Answer with the number only.", "What is the date?", "Which company issued it?")
+CANARY_ITEMS, BLOCK_TICKETS, RECEIPT_TOKENS = 40, 1200, 16
 
 
 def checkpoint(folder, options, name, work, model=SMALL_MODEL, *, with_harness=True, sampled=True):
@@ -117,6 +119,26 @@ def block(folder, options):
     compare(name, options.repeats, own, {f"lm-eval, on {options.sample} for each model": peer})
 
 
+def receipts(folder, options, questions):
+    """Each receipt is one tile. The peer runs as many prompts as there are receipts, in batches of `--sample`."""
+    found = list(map(json.loads, (DATA / "receipts/receipts.jsonl").read_text().splitlines()))
+    asked = [{"image": str(DATA / "receipts" / one["image"]), "input": text} for one in found for text in questions]
+    rows = [row | {"id": f"{place:04}", "expected": "-"} for place, row in enumerate(asked)]
+    write_lines(folder / "all.jsonl", rows)
+    write_lines(folder / "some.jsonl", rows[: len(found)])
+    model = {"source": SEEING_MODEL, "processor": {"do_image_splitting": False}}
+    (folder / "slmgate.yaml").write_text(yaml.safe_dump({"models": {"m": model}}))
+
+    def own():
+        cost = command(folder, "run", "m", "--data", "all.jsonl", "--scorer", "exact", "--max-tokens", RECEIPT_TOKENS)
+        examples = sorted(exported(folder, cost.json["runs"][0]["id"]), key=lambda example: example["id"])
+        return Result(cost.seconds, cost.cpu_seconds, [example["output"] for example in examples])
+
+    script = [RIVALS / "plain_images.py", SEEING_MODEL, "some.jsonl", RECEIPT_TOKENS, options.sample]
+    peers = {f"`generate`, on {len(found)}": partial(estimate, script, folder, len(questions))}
+    compare(f"{len(found)} receipts, {len(rows)} prompts", options.repeats, own, peers)
+
+
 ROWS = {
     "passages": lambda *at: checkpoint(*at, "8 questions on 8 passages", workloads.passages()),
     "passages-gguf": lambda *at: quantized(*at, "8 questions on 8 passages", workloads.passages()),
@@ -128,6 +150,8 @@ ROWS = {
     "unshared": lambda *at: checkpoint(
         *at, "nothing shared", workloads.unshared(32, 64), with_harness=False, sampled=False
     ),
+    "receipts": lambda *at: receipts(*at, QUESTIONS[:1]),
+    "receipts-shared": lambda *at: receipts(*at, QUESTIONS),
     "canary": canary,
     "block": block,
 }

@@ -7,6 +7,7 @@ from support.tiny_gguf import tiny_gguf
 
 import slmgate
 from slmgate.backends.checkpoint import Checkpoint
+from slmgate.backends.embedded.seeing import BATCHED_TYPES
 from slmgate.backends.tensors import GgufFile
 from slmgate.checks.trace.sight import projector_faults
 from slmgate.errors import SlmgateError
@@ -40,7 +41,28 @@ def own_answers(model, rows, **settings):
         yield length, processor.decode([token for token in tokens if token != 1])
 
 
-def test_a_checkpoint_and_its_lora_answer_as_their_own_generate_does(project, configure, rows):
+@pytest.mark.parametrize(
+    ("model_type", "keys", "method"),
+    [
+        *((model_type, {}, "It runs in packed batches") for model_type in BATCHED_TYPES),
+        ("idefics3", {"engine": "generate"}, "It runs through its own `generate`"),
+        ("vipllava", {}, "on images through its own `generate`"),
+    ],
+)
+def test_each_architecture_answers_as_its_own_generate_does(project, configure, rows, caplog, model_type, keys, method):
+    from transformers import AutoModelForImageTextToText
+
+    model = AutoModelForImageTextToText.from_pretrained(tiny_seeing_checkpoint(project / "tiny", model_type))
+    wanted = list(own_answers(model, rows))
+    # Small steps cut the images apart.
+    configure(models={"m": {"source": "tiny", "threads": 1, "batch_tokens": 11, **keys}}, tasks={"t": TASK})
+    with caplog.at_level("INFO", "slmgate"):
+        assert [(one.generations[0].prompt_tokens, one.output) for one in outcomes(slmgate.run("m"))] == wanted
+    assert wanted[0] != wanted[1]
+    assert method in caplog.text
+
+
+def test_a_lora_answers_as_its_own_generate_does_and_the_processor_is_pinned(project, configure, rows):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForImageTextToText
 

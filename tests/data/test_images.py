@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import jiwer
 import pytest
@@ -16,6 +17,7 @@ from slmgate.data.overlap import find_overlap
 from slmgate.data.registry import Notes, Registry
 from slmgate.errors import DataError, SlmgateError, UsageError
 from slmgate.files.images import images_in
+from slmgate.gating.groups import find_group
 from slmgate.records import Example
 
 RED = picture((7, 0, 0))
@@ -202,6 +204,17 @@ def test_a_server_that_drops_images_is_refused(project, jsonl):
         slmgate.run(f"{server.url}#m", data=jsonl("rows.jsonl", shades(project, 2)), allow_unpinned=True)
 
 
+@pytest.mark.parametrize("sees", [True, False])
+def test_a_server_that_counts_no_tokens_must_answer_differently_with_an_image(project, jsonl, sees):
+    def uncounted(body):
+        message = {"role": "assistant", "content": str(len(pictures_in(body["messages"])) if sees else 0)}
+        return Raw(json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}))
+
+    with Server(uncounted) as server, nullcontext() if sees else pytest.raises(UsageError, match="cannot see"):
+        result = slmgate.run(f"{server.url}#m", data=jsonl("rows.jsonl", shades(project, 2)), allow_unpinned=True)
+        assert [one.output for one in outcomes(result)] == ["1", "1"]
+
+
 def test_a_judge_does_not_grade_without_the_image_or_a_gold(jsonl, configure):
     jsonl("rows.jsonl", [{"input": "What?", "image": URL}])
     with Server() as server, pytest.raises(SlmgateError, match="a judge is not shown its image"):
@@ -274,3 +287,41 @@ def test_recorded_outputs_are_matched_by_image(project, jsonl):
     assert [one.output for one in outcomes(slmgate.run(first, data=data))] == ["0", ""]
     by_id = [{"id": one.id, "input": "How red is it?", "output": one.expected} for one in load_examples(data)]
     assert [one.output for one in outcomes(slmgate.run(jsonl("all.jsonl", by_id), data=data))] == ["0", "1"]
+
+
+def test_the_subfolders_of_an_image_folder_are_its_classes(project):
+    for red in (7, 200):
+        (project / f"set/test/{red}").mkdir(parents=True)
+        (project / f"set/test/{red}/a.PNG").write_bytes(picture((red, 0, 0)))
+        (project / f"set/test/{red}/.DS_Store").write_bytes(b"")
+    found = [(one.example.id, one.scores["score"]) for one in outcomes(slmgate.run(redness, data="set/test"))]
+    assert sorted(found) == [("200/a.PNG", 1), ("7/a.PNG", 1)]
+    assert [one.expected for one in load_examples(project / "set/test/7")] == [None]
+    with pytest.raises(DataError, match=r"holds splits\. Name one: .*test"):
+        load_examples(project / "set")
+    (project / "set/test/loose.png").write_bytes(RED)
+    with pytest.raises(DataError, match="at several depths"):
+        load_examples(project / "set/test")
+
+
+@pytest.mark.parametrize("name", ["sheet.csv", "sheet.jsonl"])
+def test_a_sheet_names_files_of_images_and_gives_the_same_inputs(project, jsonl, name):
+    rows = [*shades(project, 2), {"image": "pictures/0.png"}, {"input": "A <image> B", "image": "pictures/1.png"}]
+    slmgate.data_sample(log := jsonl("log.jsonl", rows), output=name)
+    wanted = [one.input for one in load_examples(log)]
+    shutil.rmtree(project / "pictures")
+    assert "base64" not in (project / name).read_text()
+    assert len(list((project / f"{name}.images").iterdir())) == 2
+    assert sorted(map(str, wanted)) == sorted(str(one.input) for one in load_examples(project / name))
+
+
+def test_losses_are_explained_by_the_shape_of_the_upright_image(project, jsonl):
+    on_its_side = Image.Exif()
+    on_its_side[0x0112] = 6
+    for n in range(40):
+        width = 20 + n
+        size, exif = ((3 * width, width), on_its_side) if n % 4 == 0 else ((width, 2 * width), b"")
+        (project / f"{n}.jpg").write_bytes(picture("red", "JPEG", size, exif=exif))
+    examples = load_examples(jsonl("rows.jsonl", [{"input": "What?", "image": f"{n}.jpg"} for n in range(40)]))
+    group = find_group(examples, [n % 4 == 0 for n in range(40)])
+    assert (group.description, group.lost, group.size) == ("an image more than 2 times as high as it is wide", 10, 10)

@@ -47,8 +47,8 @@ TEMPLATE = (
 )
 
 
-def tiny_seeing_checkpoint(folder):
-    """A random model of SmolVLM's architecture, with its processor."""
+def tiny_seeing_checkpoint(folder, model_type="idefics3"):
+    """A random model, with its processor. SmolVLM-256M is of the type idefics3."""
     import copy
 
     import torch
@@ -56,17 +56,27 @@ def tiny_seeing_checkpoint(folder):
     from support.tiny_models import tiny_tokenizer
 
     torch.manual_seed(0)
-    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
-    pixels = transformers.Idefics3ImageProcessorPil(**sizes)
-    processor = transformers.Idefics3Processor(pixels, copy.deepcopy(tiny_tokenizer()), 4, chat_template=TEMPLATE)
+    tokenizer, keys = copy.deepcopy(tiny_tokenizer()), {}
+    if "llava" in model_type:
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+        pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+        processor = transformers.LlavaProcessor(
+            pixels, tokenizer, 4, "default", chat_template=TEMPLATE, num_additional_image_tokens=1
+        )
+        keys = {"vision_feature_layers": [-1]} if model_type == "vipllava" else {"vision_feature_layer": -1}
+    else:
+        pixels = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+        processor = transformers.Idefics3Processor(pixels, tokenizer, 4, chat_template=TEMPLATE)
     layers = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     layers |= {"initializer_range": 0.5}
-    config = transformers.Idefics3Config(
+    config = transformers.AutoConfig.for_model(
+        model_type,
         text_config=layers | {"model_type": "llama", "vocab_size": len(processor.tokenizer), "pad_token_id": 0},
         vision_config=layers | {"image_size": 16, "patch_size": 4},
         image_token_id=processor.image_token_id,
         pad_token_id=0,
         initializer_range=0.5,
+        **keys,
     )
     model = transformers.AutoModelForImageTextToText.from_config(config)
     model.generation_config.update(eos_token_id=1, pad_token_id=0)

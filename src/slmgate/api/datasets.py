@@ -176,7 +176,7 @@ def data_sample(
     examples = sample.take(load_traffic(Path(log), columns or Columns(), reading or Reading()), known)
     if not examples:
         raise DataError(f"{log} holds no {'new ' if sample.excluded else ''}input. Name its column with --input.")
-    write_sheet(Path(output), [sheet_row(example) for example in examples], root, "expected")
+    write_sheet(Path(output), [sheet_row(example, Path(output)) for example in examples], root, "expected")
     slices = Counter(name for example in examples for name in example.slices)
     return DrawnSample(
         path=str(output),

@@ -43,9 +43,9 @@ class TransformersSettings(EmbeddedSettings, frozen=True, kw_only=True):
 
 def _load(checkpoint: Checkpoint, identity: Identity, keep_base: bool = False) -> object:
     if checkpoint.processor:
-        from slmgate.backends.embedded.seeing import TextUntilShown
+        from slmgate.backends.embedded.seeing import load_seeing
 
-        return TextUntilShown(checkpoint, identity, keep_base)
+        return load_seeing(checkpoint, identity, keep_base)
     from slmgate.backends.embedded.torch_engine import load
 
     return load(checkpoint, identity, keep_base)

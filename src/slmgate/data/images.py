@@ -2,16 +2,31 @@
 
 import base64
 import hashlib
+import os
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from slmgate.data.chat import as_list
+from slmgate.data.chat import as_list, text_of
 from slmgate.data.columns import from_cell
 from slmgate.errors import DataError
-from slmgate.files.images import FOLDER, bytes_of, image_part, is_image, known, look_in, name_of, parts_in, read_image
+from slmgate.files.images import (
+    FOLDER,
+    bytes_of,
+    image_part,
+    images_in,
+    is_image,
+    keep_images,
+    known,
+    look_in,
+    name_of,
+    parts_in,
+    read_image,
+    with_urls,
+)
 from slmgate.files.rows import SourceRow, column_name
 from slmgate.records import Example, Message
 
@@ -132,6 +147,18 @@ def _sha256(value: Any, folder: Path) -> str:
         raise ValueError(_unusable(written, error)) from None
 
 
+def as_columns(asked: str | list[Message], sheet: Path) -> dict[str, Any]:
+    """The columns of a `sheet` for an input. Its images are copied into a folder beside the sheet, for people to open."""
+    if isinstance(asked, str) or not (names := images_in(asked)):
+        return {"input": asked}
+    keep_images(names, folder := sheet.with_name(f"{sheet.name}.images"))
+    last = parts_in(asked)[-1]
+    words = [] if is_image(last) else [last]
+    if len(names) == 1 and asked == [{"role": "user", "content": [image_part(names[0]), *words]}]:
+        return {"input": text_of({"content": words}), "image": f"{folder.name}/{names[0]}"}
+    return {"input": with_urls(asked, lambda name: f"{folder.name}/{name}")}
+
+
 def image_key(example: Example) -> str:
     """The hashes of an example's images, or "" if it has none. An older release holds data URLs and addresses."""
     if isinstance(example.input, str):
@@ -167,6 +194,9 @@ def _images_at_any_depth(value: Any) -> Iterator[Any]:
 
 # Hugging Face's image folders
 
+_SPLITS = ("train", "validation", "valid", "val", "dev", "eval", "test")
+_SYSTEM_FILE = re.compile(r"\.|__MACOSX$|Thumbs\.db$|desktop\.ini$")
+
 
 def metadata_file(folder: Path) -> Path | None:
     """The table of an image folder."""
@@ -179,3 +209,31 @@ def with_image_column(row: SourceRow) -> SourceRow:
     if row.values.keys() <= {"id", "file_name", "text"}:
         names["text"] = "expected"
     return SourceRow(row.line, {names.get(key, key): value for key, value in row.values.items()}, row.typed, row.item)
+
+
+def is_image_folder(path: Path) -> bool:
+    """Whether a folder has such a table, or holds nothing but images."""
+    if metadata_file(path):
+        return True
+    files = _files_in(path)
+    first = next(files, None)
+    return first is not None and all(map(is_image_file, chain([first], files)))
+
+
+def image_rows(folder: Path) -> Iterator[SourceRow]:
+    """A row for each image in a folder without a table. Where there are several subfolders, each names a class."""
+    files = sorted(file.relative_to(folder) for file in _files_in(folder))
+    classes = {file.parent.name for file in files}
+    if splits := sorted({file.parts[0] for file in files if file.parts[0].lower() in _SPLITS}):
+        raise DataError(f"{folder} holds splits. Name one: {', '.join(str(folder / split) for split in splits)}.")
+    if len({len(file.parts) for file in files}) > 1:
+        raise DataError(f"{folder} has images at several depths. Put each image in a folder named after its class.")
+    for number, file in enumerate(files, 1):
+        gold = {"expected": file.parent.name} if len(classes) > 1 else {}
+        yield SourceRow(number, {"id": file.as_posix(), "image": str(folder.absolute() / file), **gold})
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not _SYSTEM_FILE.match(name)]
+        yield from (Path(parent, name) for name in names if not _SYSTEM_FILE.match(name))

@@ -13,7 +13,7 @@ from slmgate.data.chat import gold_of
 from slmgate.data.columns import LOGGED_KEYS, USUAL, Columns, asking
 from slmgate.data.examples import SAMPLE_ID, read_examples
 from slmgate.data.hashing import content_hash
-from slmgate.data.images import metadata_file, with_image_column
+from slmgate.data.images import image_rows, is_image_folder, metadata_file, with_image_column
 from slmgate.data.presentation import JSON_TYPES
 from slmgate.data.registry import Registry, released_at, to_row
 from slmgate.data.shapes import shaped, with_paths
@@ -51,7 +51,7 @@ def load_dataset(locator: str, root: Path, columns: Columns = USUAL, reading: Re
 
 def is_data_file(path: Path) -> bool:
     """Whether a path names rows: a file, an image folder, or a folder that `save_to_disk` wrote."""
-    return path.is_file() or is_saved_dataset(path) or metadata_file(path) is not None
+    return path.is_file() or is_saved_dataset(path) or is_image_folder(path)
 
 
 def ready_task(locator: str, root: Path) -> dict[str, Any] | None:
@@ -79,6 +79,7 @@ def examples_in(path: Path, rows: Iterable[SourceRow], columns: Columns) -> list
 
 def load_traffic(path: Path, columns: Columns = USUAL, reading: Reading = AS_FOUND) -> Iterator[Example]:
     """Every row of a log that has an input. Its `expected` is the answer that was logged, if there is one."""
+    path = metadata_file(path) or path
     rows = _shaped_rows(path, written_rows(path, reading), columns, golds=False)
     for line, example in read_examples(path, rows, columns, traffic=True):
         try:
@@ -102,7 +103,7 @@ def _with_logged(example: Example) -> Example:
 
 def written_rows(path: Path, reading: Reading) -> Iterator[SourceRow]:
     """A file's rows. Those of a sheet that `data sample` wrote are exactly as they were typed."""
-    rows = read_rows(path, reading)
+    rows = image_rows(path) if is_image_folder(path) else read_rows(path, reading)
     first = next(rows, None)
     if first and not first.typed and SAMPLE_ID.fullmatch(first.values.get("id", "")):
         return read_rows(path, replace(reading, verbatim=True))

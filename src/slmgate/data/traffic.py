@@ -4,11 +4,12 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from slmgate.data.examples import SLICE_SEPARATOR, input_id
+from slmgate.data.images import as_columns
 from slmgate.data.selection import draw, question_key
-from slmgate.files.images import inlined
 from slmgate.records import OVERALL, Example, digest
 
 
@@ -49,12 +50,12 @@ class TrafficSample:
             (heapq.heappush if len(best) < self.per_slice else heapq.heappushpop)(best, entry)
 
 
-def sheet_row(example: Example) -> dict[str, Any]:
+def sheet_row(example: Example, sheet: Path) -> dict[str, Any]:
     """The production answer is shown next to the empty label, because it may be wrong."""
     logged = {} if example.expected is None else {"logged_output": example.expected}
     return {
         "id": f"sample-{input_id(example.input)}",
-        "input": example.input if isinstance(example.input, str) else inlined(example.input),
+        **as_columns(example.input, sheet),
         "expected": None,
         "slices": list(example.slices)
         if any(map(SLICE_SEPARATOR.search, example.slices))

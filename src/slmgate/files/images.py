@@ -8,7 +8,7 @@ import hashlib
 import io
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -26,6 +26,7 @@ FOLDER = "images"
 NAME = re.compile(r"[0-9a-f]{64}\.(jpeg|png|webp|gif|bmp|tiff)")
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _ORIENTATION = 0x0112
+_ON_ITS_SIDE = (5, 6, 7, 8)
 _THUMBNAIL_PIXELS = (320, 320)
 
 # Where this process has seen images. Each read checks the hash, so a wrong file is never used.
@@ -151,7 +152,7 @@ def shows_images(request: Request) -> bool:
 
 def with_images(request: Request) -> Request:
     """The request as a backend gets it: each image is upright, and in a data URL."""
-    return replace(request, messages=inlined(request.messages)) if images_in(request.messages) else request
+    return replace(request, messages=with_urls(request.messages, data_url)) if images_in(request.messages) else request
 
 
 def without_images(request: Request) -> Request:
@@ -165,9 +166,11 @@ def without_images(request: Request) -> Request:
     return replace(request, messages=turns)
 
 
-def inlined(messages: list[Message]) -> list[Message]:
+def with_urls(messages: list[Message], url_of: Callable[[str], str]) -> list[Message]:
+    """The `messages` with each image as a part of OpenAI's form. `url_of` gives the URL for an image's name."""
+
     def whole(part: object) -> object:
-        return {"type": "image_url", "image_url": {"url": data_url(name)}} if (name := name_of(part)) else part
+        return {"type": "image_url", "image_url": {"url": url_of(name)}} if (name := name_of(part)) else part
 
     return [
         turn | {"content": list(map(whole, turn["content"]))} if isinstance(turn.get("content"), list) else turn
@@ -186,6 +189,17 @@ def data_url(name: str) -> str:
         (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr", "F") else upright).save(file, kind, quality=95)
         data = file.getvalue()
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+@cache
+def size_of(name: str) -> tuple[int, int] | None:
+    """An image's width and height when it is upright, if it is on this machine."""
+    from PIL import Image
+
+    with suppress(DataError):
+        image = Image.open(io.BytesIO(read_image(name)), formats=_FORMATS)
+        return (image.height, image.width) if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE else image.size
+    return None
 
 
 def thumbnails(asked: str | list[Message]) -> Iterator[str]:

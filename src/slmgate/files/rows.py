@@ -507,7 +507,7 @@ def _cell_text(cell: Any) -> str:
 # Parquet and Arrow
 
 _ARROW_MAGIC = b"ARROW1"
-_BATCH_ROWS = 1024
+_BATCH_ROWS, _BATCH_BYTES = 1024, 2**21
 
 
 def pyarrow_module(needed_for: str = "Parquet") -> Any:
@@ -523,8 +523,9 @@ def _read_parquet(path: Path, reading: Reading) -> Iterator[SourceRow]:
     pyarrow = pyarrow_module()
     try:
         with path.open("rb") as stream:
-            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(_BATCH_ROWS, use_threads=False)
-            yield from _batch_rows(path, batches, reading)
+            file = pyarrow.parquet.ParquetFile(stream, buffer_size=_BATCH_BYTES, pre_buffer=False)
+            size = _rows_at_once(file.metadata.num_rows, path.stat().st_size)
+            yield from _batch_rows(path, file.iter_batches(size, use_threads=False), reading)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise DataError(f"{path} is not a Parquet file that can be read: {error}") from None
 
@@ -537,10 +538,16 @@ def _batch_rows(path: Path, batches: Iterable[Any], reading: Reading) -> Iterato
         unpacked += batch.nbytes
         if reading.bounded and unpacked > MAX_UNPACKED_BYTES:
             raise too_large(path)
-        # Through JSON, so that dates, decimals and NaN become what a JSON Lines export would hold.
-        for values in msgspec.json.decode(msgspec.json.encode(batch.to_pylist(), enc_hook=str)):
-            number += 1
-            yield SourceRow(number, values)
+        for start in range(0, len(batch), size := _rows_at_once(len(batch), batch.nbytes)):
+            # Through JSON, so that dates, decimals and NaN become what a JSON Lines export would hold.
+            for values in msgspec.json.decode(msgspec.json.encode(batch.slice(start, size).to_pylist(), enc_hook=str)):
+                number += 1
+                yield SourceRow(number, values)
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    """Fewer where rows are large, as those with images are."""
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(size, 1)))
 
 
 def _read_arrow(path: Path, reading: Reading) -> Iterator[SourceRow]:

@@ -6,13 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import combinations
-from math import log
+from math import log, prod
 from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
+from slmgate.data.chat import text_of
+from slmgate.files.images import images_in, size_of
 from slmgate.records import Example
 from slmgate.stats.significance import log_enrichment_p
 
@@ -29,7 +31,7 @@ _LARGEST_NUMBER = 1e15
 def _text(example: Example) -> str:
     if isinstance(example.input, str):
         return example.input
-    return "\n".join(str(message.get("content") or "") for message in example.input)
+    return "\n".join(map(text_of, example.input))
 
 
 def _fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -65,6 +67,15 @@ def _digits(example: Example) -> dict[tuple[str, str], float]:
     }
 
 
+def _image_size(example: Example) -> dict[tuple[str, str], float]:
+    """Of the largest image, upright."""
+    if not (sizes := list(filter(None, map(size_of, images_in(example.input))))):
+        return {}
+    width, height = max(sizes, key=prod)
+    found = {"pixels wide": width, "pixels high": height, "times as high as it is wide": round(height / width, 2)}
+    return {(f"an image at most {{}} {how}", f"an image more than {{}} {how}"): value for how, value in found.items()}
+
+
 def _values(example: Example) -> set[str]:
     return {
         f"{name} that is null" if value is None else f"{name} of {value!r}"
@@ -96,7 +107,7 @@ def _words(example: Example) -> set[str]:
 
 
 MARKS: list[Marks] = [_values, _characters, _words]
-MEASURES: list[Measures] = [_lengths, _amounts, _digits]
+MEASURES: list[Measures] = [_lengths, _amounts, _digits, _image_size]
 
 
 FALSE_FIND_RATE = 0.05

@@ -5,7 +5,7 @@ from typing import Any
 from slmgate.data.chat import as_list
 from slmgate.data.labels import LabelledMeanwhileError
 from slmgate.errors import UsageError
-from slmgate.files.images import inlined
+from slmgate.files.images import data_url, with_urls
 from slmgate.records import as_text
 from slmgate.report.examples import mark_differences
 from slmgate.results.ledger import Entry
@@ -52,7 +52,7 @@ def _parts(given: Any) -> list[tuple[str, str]]:
     if not (isinstance(given, list) and all(isinstance(turn, dict) and "role" in turn for turn in given)):
         return [("text", as_text(given))]
     parts = []
-    for turn in inlined(given):
+    for turn in with_urls(given, data_url):
         said = [*as_list(turn.get("content")), turn.get("tool_calls")]
         images = [url for part in said if (url := _data_url(part))]
         texts = (part.get("text", part) if isinstance(part, dict) else part for part in said if not _data_url(part))

@@ -1,26 +1,103 @@
-"""Runs a checkpoint on images, through its own processor and its own `generate`."""
+"""Runs a checkpoint on images: in batches where its architecture allows that, and else one request at a time."""
 
-import base64
 import copy
-import io
+import hashlib
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
-import transformers
-from PIL import Image
 
 from slmgate.backends.base import RenderedPrompt, Timing
 from slmgate.backends.checkpoint import Checkpoint
-from slmgate.backends.embedded.decoder import Decoder
+from slmgate.backends.embedded.decoder import Decoder, Loaded
 from slmgate.backends.embedded.engine import Logits
-from slmgate.backends.embedded.torch_engine import OwnGenerate, load
-from slmgate.backends.embedded.torch_model import explained, load_checkpoint
-from slmgate.backends.messages import normalize, normalize_tools, text_of_part, unreadable_part
+from slmgate.backends.embedded.processor import Processor
+from slmgate.backends.embedded.prompter import Prompted
+from slmgate.backends.embedded.torch_engine import OwnGenerate, load, load_model, prepare
 from slmgate.errors import ConfigError, UsageError
-from slmgate.files.images import is_image, shows_images
+from slmgate.files.images import is_image, parts_in, shows_images
 from slmgate.records import Generation, Identity, Request
+
+# These read an image's vectors exactly as they read words. Others change the attention or the positions for an image.
+# Each is tested against its own `generate`.
+BATCHED_TYPES = ("idefics3", "llava", "smolvlm")
+_TOKENS_PER_IMAGE = 2**24  # More than any vocabulary or context has.
+
+
+def load_seeing(checkpoint: Checkpoint, identity: Identity, keep_base: bool = False) -> object:
+    """Loads a checkpoint that has an image processor. With `keep_base`, its base stays for the next adapter."""
+    if checkpoint.config.get("model_type") not in BATCHED_TYPES:
+        return TextUntilShown(checkpoint, identity, keep_base)
+    started = time.perf_counter()
+    model, tokenizer = load_model(checkpoint, identity, keep_base=keep_base, sees=True)
+    processor = Processor(checkpoint, identity, model, tokenizer)
+    if isinstance(text := prepare(model, tokenizer, identity, started=started), Loaded):
+        return InBatches(text, processor)
+    return OneByOne(processor, started)
+
+
+class InBatches(Loaded):
+    """Each of an image's vectors gets a token number above the vocabulary, so the engine runs it like any text.
+
+    Questions that start with the same image thus share a prefix. An image is encoded when the engine first reads it.
+    """
+
+    def __init__(self, text: Loaded, processor: Processor) -> None:
+        super().__init__(text.engine, text.identity, text.seconds_to_load(), text.method(), torch.OutOfMemoryError)
+        self._processor = processor
+        self._numbers: dict[bytes, int] = {}  # by the hash of a request's images
+        self._showing: dict[int, Request] = {}
+        self._vectors: dict[int, Any] = {}
+        embedding = processor.model.get_input_embeddings()
+        embedding.forward = partial(self._embed, embedding.forward)
+
+    def render(self, request: Request) -> RenderedPrompt:
+        if not shows_images(request):
+            return super().render(request)
+        return self._processor.prompt(request, self._processor.tensors(request), self._vocabulary)
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Generation]]:
+        self._showing, self._vectors = {}, {}
+        return super().generate(requests)
+
+    def time(self, request: Request, cold: bool) -> Timing | None:
+        self._showing, self._vectors = {}, {}
+        return super().time(request, cold)
+
+    def likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Generation]]:
+        return super().likelihoods(_of_text(requests))
+
+    def _job(self, index: int, request: Request, prompt: RenderedPrompt) -> Prompted | None:
+        if (job := super()._job(index, request, prompt)) and shows_images(request):
+            urls = " ".join(part["image_url"]["url"] for part in parts_in(request.messages) if is_image(part))
+            number = self._numbers.setdefault(hashlib.sha256(urls.encode()).digest(), len(self._numbers) + 1)
+            self._showing[number], own = request, count(number * _TOKENS_PER_IMAGE)
+            job.prompt = [next(own) if token == self._processor.mark else token for token in job.prompt]
+        return job
+
+    def _embed(self, words: Any, tokens: Any) -> Any:
+        numbers, places = tokens // _TOKENS_PER_IMAGE, tokens % _TOKENS_PER_IMAGE
+        rows = words(tokens.masked_fill(numbers > 0, 0))
+        for number in numbers[numbers > 0].unique().tolist():
+            rows[numbers == number] = self._encoded(number)[places[numbers == number]].to(rows.dtype)
+        return rows
+
+    def _encoded(self, number: int) -> Any:
+        if number not in self._vectors:
+            tensors = self._processor.tensors(request := self._showing[number])
+            pixels = {name: value for name, value in tensors.items() if name.startswith("pixel_")}
+            found = self._processor.model.get_image_features(**pixels, return_dict=True).pooler_output
+            vectors = torch.cat([one.flatten(0, -2) for one in found])
+            if len(vectors) != (places := int((tensors["input_ids"] == self._processor.mark).sum())):
+                raise ConfigError(
+                    f"The processor makes room for {places} image tokens in example {request.example!r}, "
+                    f"and the model gives {len(vectors)}. Use the processor that was saved with this model."
+                )
+            self._vectors[number] = vectors
+        return self._vectors[number]
 
 
 class TextUntilShown:
@@ -38,29 +115,21 @@ class TextUntilShown:
         def call(*arguments: Any) -> Any:
             requests = [one for value in arguments for one in (value if isinstance(value, list) else [value])]
             shown = any(isinstance(one, Request) and shows_images(one) for one in requests)
-            if self._decoder is None or (shown and not isinstance(self._decoder, Seeing)):
-                self._decoder = None  # Its memory is freed first.
-                self._decoder = Seeing(self._checkpoint, self._identity)
+            if self._decoder is None or (shown and not isinstance(self._decoder, OneByOne)):
+                self._decoder, started = None, time.perf_counter()  # Its memory is freed first.
+                model, tokenizer = load_model(self._checkpoint, self._identity, sees=True)
+                self._decoder = OneByOne(Processor(self._checkpoint, self._identity, model, tokenizer), started)
             return getattr(self._decoder, method)(*arguments)
 
         return call
 
 
-class Seeing(OwnGenerate):
-    """Answers one request at a time, so that only one request's pixels are in memory."""
+class OneByOne(OwnGenerate):
+    """Answers one request at a time through the model's `generate`, so that only one request's pixels are in memory."""
 
-    def __init__(self, checkpoint: Checkpoint, identity: Identity) -> None:
-        settings, started = identity.settings, time.perf_counter()
-        trust = {"trust_remote_code": settings["trust_remote_code"]}
-        model, tokenizer = load_checkpoint(checkpoint, dtype=settings["dtype"], sees=True, **trust)
-        with explained(checkpoint):
-            processor = transformers.AutoProcessor.from_pretrained(checkpoint.processor, local_files_only=True, **trust)
-        own, changes = processor.image_processor.to_dict(), settings["processor"]["settings"]
-        if unknown := changes.keys() - own.keys():
-            raise ConfigError(f"The model's `processor` has no setting {min(unknown)!r}. It has: {', '.join(own)}.")
-        processor.image_processor = processor.image_processor.from_dict(own | changes)
-        processor.tokenizer = tokenizer
-        super().__init__(model.to(settings["device"]), tokenizer, identity, time.perf_counter() - started)
+    def __init__(self, processor: Processor, started: float) -> None:
+        model = processor.model
+        super().__init__(model, processor.tokenizer, processor.identity, time.perf_counter() - started)
         self._processor = processor
         self._shown: Any = None  # the processor's tensors for the request that was rendered last
         self._encoded: list[Any] = []  # the image encoder's last arguments and result
@@ -84,22 +153,8 @@ class Seeing(OwnGenerate):
         self._shown = None
         if not shows_images(request):
             return super().render(request)
-        messages = [turn | {"content": _parts(turn["content"], request)} for turn in normalize(request.messages)]
-        template = (request.tools and self.identity.tool_template) or self.identity.chat_template
-        options = {"add_generation_prompt": True, "tools": normalize_tools(request.tools), "chat_template": template}
-        options |= self.identity.template_args
-        try:
-            shown = self._processor.apply_chat_template(
-                messages, tokenize=True, return_dict=True, return_tensors="pt", **options
-            )
-            text = self._processor.apply_chat_template(messages, **options)
-        except Exception as error:
-            raise ConfigError(f"The model's processor fails on example {request.example!r}: {error!s:.300}") from None
-        tokens, vocabulary = shown["input_ids"][0].tolist(), self._vocabulary
-        if (mark := getattr(self._model.config, "image_token_id", None)) is not None and mark not in tokens:
-            raise ConfigError(f"The chat template leaves the image out of the prompt of example {request.example!r}.")
-        self._shown = shown.to(self._model.device, self._model.dtype)
-        return RenderedPrompt(text, tokens, len(tokens), vocabulary.bos_token, sorted(vocabulary.stop_tokens))
+        self._shown = self._processor.tensors(request)
+        return self._processor.prompt(request, self._shown, self._vocabulary)
 
     def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, Generation]]:
         for index, request in enumerate(requests):
@@ -111,10 +166,8 @@ class Seeing(OwnGenerate):
         return super().time(request, cold)
 
     def likelihoods(self, requests: Sequence[Request]) -> Iterator[tuple[int, Generation]]:
-        if showing := next(filter(shows_images, requests), None):
-            raise UsageError(f"Example {showing.example!r} has an image, so `choose` cannot apply. Let it generate.")
         self._shown = None
-        return super().likelihoods(requests)
+        return super().likelihoods(_of_text(requests))
 
     def log_probabilities(self, tokens: list[int], start: int) -> Logits:
         self._shown = None
@@ -124,21 +177,10 @@ class Seeing(OwnGenerate):
         return super()._inputs(prompts) if self._shown is None else dict(self._shown)
 
 
-def _parts(content: str | list[Any], request: Request) -> list[dict[str, Any]]:
-    parts = []
-    for part in [content] if isinstance(content, str) else content:
-        if is_image(part):
-            parts.append({"type": "image", "image": _opened(part)})
-        elif (text := text_of_part(part)) is not None:
-            parts.append({"type": "text", "text": text})
-        else:
-            raise unreadable_part(request, part, "a checkpoint")
-    return parts
-
-
-def _opened(part: Any) -> Any:
-    """Given a text, the processor would also fetch a URL."""
-    return Image.open(io.BytesIO(base64.b64decode(part["image_url"]["url"].partition(",")[2])))
+def _of_text(requests: Sequence[Request]) -> Sequence[Request]:
+    if showing := next(filter(shows_images, requests), None):
+        raise UsageError(f"Example {showing.example!r} has an image, so `choose` cannot apply. Let it generate.")
+    return requests
 
 
 def _same(one: Any, other: Any) -> bool:

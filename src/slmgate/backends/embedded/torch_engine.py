@@ -34,13 +34,19 @@ _TYPICAL_ROWS = 64
 
 def load(checkpoint: Checkpoint, identity: Identity, keep_base: bool = False) -> Decoder:
     """Loads a checkpoint in a worker. With `keep_base`, its base stays in memory for the next adapter."""
-    settings, started = identity.settings, time.perf_counter()
+    started = time.perf_counter()
+    return prepare(*load_model(checkpoint, identity, keep_base=keep_base), identity, started=started)
+
+
+def load_model(checkpoint: Checkpoint, identity: Identity, **options: bool) -> tuple[Any, Any]:
+    """The model on its device, and its tokenizer. The `options` are those of `load_checkpoint`."""
+    settings = identity.settings
     torch.set_num_threads(settings["threads"])
     torch.set_grad_enabled(False)
     model, tokenizer = load_checkpoint(
-        checkpoint, dtype=settings["dtype"], trust_remote_code=settings["trust_remote_code"], keep_base=keep_base
+        checkpoint, dtype=settings["dtype"], trust_remote_code=settings["trust_remote_code"], **options
     )
-    return prepare(model.to(settings["device"]), tokenizer, identity, started=started)
+    return model.to(settings["device"]), tokenizer
 
 
 def prepare(

@@ -27,8 +27,8 @@ from slmgate.backends.served.replies import (
 )
 from slmgate.backends.served.settings import ServedSettings
 from slmgate.errors import BackendError, UsageError
-from slmgate.files.images import without_images
-from slmgate.records import FinishReason, Generation, Identity, Message, Request, digest
+from slmgate.files.images import is_image, parts_in, without_images
+from slmgate.records import Decoding, FinishReason, Generation, Identity, Message, Request, digest
 from slmgate.settings import suggest
 
 if TYPE_CHECKING:
@@ -180,9 +180,14 @@ class Server:
             raise UsageError(f"{self.endpoint} may silently ignore a grammar. Use `schema` with `constrain: true`.")
 
     async def sees(self, request: Request) -> bool:
-        """Whether the images of this request reach the model. If they add no token, the server has dropped them."""
-        whole, bare = [await self.answer(_with_max_tokens(one, 1)) for one in (request, without_images(request))]
-        return not (whole.prompt_tokens and bare.prompt_tokens) or whole.prompt_tokens > bare.prompt_tokens + 1
+        """Whether an image reaches the model. It must add tokens or, where none are counted, change the answer."""
+        image = next(filter(is_image, parts_in(request.messages)))
+        turn = {"role": "user", "content": [image, {"type": "text", "text": "Describe the image."}]}
+        probe = Request([turn], Decoding(max_tokens=8))
+        whole, bare = [await self.answer(one) for one in (probe, without_images(probe))]
+        if whole.prompt_tokens and bare.prompt_tokens:
+            return whole.prompt_tokens > bare.prompt_tokens + 1
+        return whole.text != bare.text
 
     async def answer(self, request: Request) -> Generation:
         await self._recheck_identity()
