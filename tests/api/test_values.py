@@ -1,5 +1,7 @@
 """Data, scorers, the policy and the config as Python values."""
 
+import random
+
 import pytest
 
 import slmgate
@@ -128,3 +130,20 @@ def test_the_policy_wins_over_a_tasks_own(rows):
     decision = slmgate.gate(worse, shout, config=config, policy={"max_drop": 0.01})
     assert decision.decision == "block"
     assert {row.slice: row.max_drop for row in decision.rows if row.critical} == {"overall": 0.01, "lang:de": 0.01}
+
+
+@pytest.mark.parametrize("gold", [lambda n: {"order": n}, lambda n: f"intent {n // 5}"])
+def test_a_list_of_outputs_in_another_order_is_refused(project, gold):
+    data = [{"id": f"e{n}", "input": f"q{n}", "expected": gold(n)} for n in range(200)]
+    good = [gold(n) if n % 4 else "wrong" for n in range(200)]
+    shuffled = random.Random(0).sample(good, 200)
+    with pytest.raises(DataError, match="another order"):
+        slmgate.gate(good[:100] + ["wrong"] * 100, shuffled, data=data)
+    by_id = {row["id"]: output for row, output in zip(data, shuffled, strict=True)}
+    assert slmgate.gate(good, by_id, data=data).passed
+
+
+def test_a_list_of_guesses_among_few_labels_is_scored(project):
+    data = [{"input": f"q{n}", "expected": "ABCD"[n % 4]} for n in range(200)]
+    guesses = random.Random(0).choices("ABCD", k=200)
+    assert slmgate.run(guesses, data=data).runs[0].metrics["score"] == pytest.approx(0.25, abs=0.1)

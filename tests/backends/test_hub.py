@@ -58,7 +58,9 @@ def test_a_model_comes_from_the_commit_that_its_files_name_and_is_then_found_off
     )
     for offline in "01":
         variables = os.environ | env | {"HF_HUB_OFFLINE": offline}
-        found = Path(subprocess.check_output([sys.executable, "-c", program], env=variables, text=True).strip())
+        done = subprocess.run([sys.executable, "-c", program], env=variables, text=True, capture_output=True)
+        assert (done.returncode, done.stderr) == (0, "")  # A pipe gets no progress bar.
+        found = Path(done.stdout.strip())
         folder = found if found.is_dir() else found.parents[1]
         assert folder.name == HELD
         assert {name: (folder / name).read_bytes() for name in names} == files

@@ -67,7 +67,7 @@ def test_a_pass_lapses_when_a_scorers_file_changes(team, project):
     set_task(team, scorers=[{"type": "python", "function": "grade.py:grade"}])
     assert slmgate.gate("bad").passed
     (project / "grade.py").write_text("def grade(output, example):\n    return output == example['expected']\n")
-    refused("bad", "a scorer's files")
+    refused("bad", "a scorer's code")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,31 @@ def test_a_scorer_that_fills_a_cache_has_not_changed(team):
     config = team.config | {"tasks": {"t": {"data": "data.jsonl", "scorers": [grade]}}}
     assert slmgate.gate("good", config=config).passed
     assert slmgate.promote("good", config=config).model == "good"
+
+
+@pytest.mark.parametrize("edit", ["its code", "a list that it reads"])
+def test_a_pass_lapses_when_a_scorer_from_python_changes(team, edit):
+    accepted = ["yes", "no"]
+
+    def config(rule):
+        return team.config | {"tasks": {"t": {"data": "data.jsonl", "scorers": [rule]}}}
+
+    rules = [lambda output, example: output in accepted, lambda output, example: output == "yes"]
+    assert slmgate.gate("bad", config=config(rules[0])).passed
+    assert slmgate.status("bad", config=config(rules[0])).ready
+    accepted.pop() if edit == "a list that it reads" else rules.pop(0)
+    with pytest.raises(UsageError, match="a scorer's code"):
+        slmgate.promote("bad", config=config(rules[0]))
+
+
+def test_a_shadow_of_a_log_lapses_when_its_scorer_changes(team, project, jsonl):
+    jsonl("log.jsonl", [{"input": f"question {n}"} for n in range(1_000)])
+    (project / "grade.py").write_text("def grade(output, example):\n    return True\n")
+    team.write(tasks={"t": {"data": "log.jsonl", "scorers": [{"type": "python", "function": "grade.py:grade"}]}}, gate={})
+    old, new = (slmgate.FunctionModel(lambda _: "yes", name=name, version="1") for name in ("old", "new"))
+    assert slmgate.shadow(new, old, traffic="log.jsonl").passed and slmgate.status(new).ready
+    (project / "grade.py").write_text("def grade(output, example):\n    return output == 'no'\n")
+    assert not slmgate.status(new).ready
 
 
 def test_variants_are_not_more_examples(team):

@@ -1,9 +1,11 @@
 """Whole releases: the ways in which a worse model could slip through, and honest work that must end in a promotion."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from support.server import Raw, Server, prompt_of
 
 import slmgate
 from slmgate.errors import SlmgateError, UsageError
+from slmgate.report.terminal import render_text
 
 WHY = {"reason": "Accepted.", "by": "release team"}
 
@@ -378,6 +381,17 @@ class TestHeldOutText:
         asked = slmgate.gate(self.right, self.right, show_heldout=True, **options)
         assert "gold-" in self.shown(asked, project) and "gold-" not in self.shown(slmgate.show(asked.id), project)
 
+    def test_in_what_a_scorer_prints(self, capsys):
+        def grade(output, example):
+            print(example["input"])
+            print(output, file=sys.stderr)
+            return True
+
+        for split, shown, printed in (("heldout", False, False), ("heldout", True, True), ("dev", False, True)):
+            slmgate.gate(self.right, self.right, scorer=grade, split=split, show_heldout=shown)
+            out, err = capsys.readouterr()
+            assert ("question-" in out, "gold-" in err) == (printed, printed)
+
     def test_in_a_servers_error(self, project):
         with Server(lambda body: Raw(json.dumps({"detail": body["messages"]}), 422)) as server:
             try:
@@ -481,11 +495,44 @@ class TestEditsAfterAGate:
         slmgate.promote(second)
         assert slmgate.gate(shop.model("v3")).passed
 
-    def test_a_failure_under_a_name_that_is_gone_says_so(self, shop):
+    def test_a_failure_follows_a_task_to_its_new_name(self, shop):
+        shop.data(1_000, german=100)
+        shop.model("prod", range(980, 1_000))
+        slmgate.gate(new := shop.model("new", range(15)), critical="lang:de")
+        shop.data(1_000, german=100, tasks={"renamed": {"data": "data.jsonl"}})
+        assert slmgate.gate(new).decision == "block"
+
+    @pytest.mark.parametrize("cure", ["waiver", "labels"])
+    def test_a_new_name_is_no_second_try(self, shop, cure):
+        shop.data(300)
+        shop.model("prod")
+        wrong = set(range(0, 300, 10))
+
+        def answer(body):
+            number = int(body["messages"][-1]["content"][1:])
+            return "other" if number in wrong else f"a{number}"
+
+        with Server(answer) as server:
+            models = {"new": {"source": server.url, "weights": "0" * 64}}
+            shop.data(300, models=models)
+            assert slmgate.gate("new").decision == "block"
+            renamed = {"models": models, "tasks": {"renamed": {"data": "data.jsonl"}}}
+            if cure == "labels":
+                shop.data(300, gold=lambda i: "other" if i in wrong else f"a{i}", **renamed)
+            else:
+                wrong = {0, 100, 200}
+                shop.data(300, **renamed)
+                decision = slmgate.gate("new")
+                assert decision.decision == "block" and "--task renamed " in render_text(decision)
+                slmgate.waive("new", task="renamed", check="drop", **WHY)
+            assert slmgate.gate("new").passed and not unsettled("new")
+
+    def test_a_failure_under_a_name_that_is_gone_says_so(self, shop, jsonl):
         shop.data(200)
         shop.model("prod")
         slmgate.gate(new := shop.model("new", range(60)))
-        shop.data(200, tasks={"renamed": {"data": "data.jsonl"}})
+        jsonl("other.jsonl", [{"id": f"e{n}", "input": f"other {n}", "expected": "x"} for n in range(200)])
+        shop.data(200, tasks={"other": {"data": "other.jsonl"}})
         assert "The config has no task t" in slmgate.status(new).requirements[0].message
 
 

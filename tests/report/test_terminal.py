@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 from support.decisions import HOSTILE, saying, tickets
 
 from slmgate.report import terminal, wording
@@ -47,6 +48,15 @@ def test_a_row_is_one_line_of_80_columns_with_its_figures(show):
     assert row_of(text, "lang:de").split()[:6] == ["lang:de*", "120", "100.0", "66.7", "-33.3", "-42.2..-25.5"]
     assert row_of(text, "lang:de").endswith("regressed")
     assert all(len(line) <= 80 and line == line.rstrip() for line in text.splitlines())
+
+
+@pytest.mark.parametrize("name", ["category:card_payment_fee_charged", "category:balance_not_updated_after_cheque_deposit"])
+def test_a_long_name_is_never_broken(show, name):
+    decision = tickets()
+    rows = [replace(row, slice=name) if row.slice == "lang:de" else row for row in decision.rows]
+    lines = show(replace(decision, rows=rows)).splitlines()
+    assert lines[lines.index(f"{name}*") + 1].split()[:3] == ["120", "100.0", "66.7"]
+    assert max(map(len, lines)) <= 80
 
 
 def test_bars_share_one_axis_with_drops_left_of_the_tolerance(show):

@@ -40,7 +40,7 @@ def probe(what, where=""):
 TOOLS = [tool("math.add", ["a", "b"], a="number", b="number"), tool("probe", what="string", where="string")]
 SCORER = {
     "type": "tool_calls",
-    "execute": {"file": "tools.py", "files": ["data/word.txt"], "seconds": 2, "memory_mb": 256},
+    "execute": {"file": "tools.py", "files": ["data/word.txt"], "seconds": 2, "memory_mb": 256, "sandbox": "auto"},
 }
 
 
@@ -105,9 +105,10 @@ def test_a_gold_call_without_a_result_gives_no_score(gold):
     assert "the expected call" in probed(gold, gold=gold).error
 
 
-def test_a_required_sandbox_must_be_there(without_bubblewrap):
-    with pytest.raises(ConfigError, match="bubblewrap"):
-        scoring([{"type": "tool_calls", "execute": {"file": "tools.py", "sandbox": "required"}}], [])
+@pytest.mark.parametrize("keys", [{}, {"sandbox": "required"}])
+def test_no_call_runs_unconfined_unless_that_is_asked_for(without_bubblewrap, keys):
+    with pytest.raises(ConfigError, match=r"bubblewrap.*sandbox: auto"):
+        scoring([{"type": "tool_calls", "execute": {"file": "tools.py", **keys}}], [])
 
 
 def test_a_file_that_does_not_load_is_refused(project):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -63,11 +64,11 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str], so
 
     is_file = source != repository
     first_files = patterns[:1] if is_file else ("config.json", "adapter_config.json")
-    if any(isinstance(try_to_load_from_cache(repository, file, revision=revision), str) for file in first_files):
-        disable_progress_bars()
-    else:
+    disable_progress_bars()
+    if not any(isinstance(try_to_load_from_cache(repository, file, revision=revision), str) for file in first_files):
         log.info("Fetching %s from the Hugging Face Hub.", source)
-        enable_progress_bars()
+        if sys.stderr.isatty():
+            enable_progress_bars()
     try:
         # A pattern's star matches a slash too. In subfolders only `.jinja` is wanted, which ends in "ja".
         ignored = None if is_file else ["*/*[!a]", "*/*[!j]a"]

@@ -188,7 +188,7 @@ class Comparison:
         old, new = self.outcomes[place]
         asked = new.example.input or new.example.id
         said = [[(one.text, one.tool_calls) for one in side.generations] for side in (old, new)]
-        return f"{digest(asked)[:8]}:{digest([asked, said])[:8]}"
+        return f"{input_mark(new.example)}:{digest([asked, said])[:8]}"
 
     def is_gated(self, metric: str) -> bool:
         """Whether the decision rests on this metric."""
@@ -280,3 +280,8 @@ def cluster_of(example: Example, key: str) -> str | None:
 
 def _absent(other: Outcome) -> Outcome:
     return Outcome(other.example, error="only the other side has this id")
+
+
+def input_mark(example: Example) -> str:
+    """The hash by which the ledger knows an `example`'s input."""
+    return digest(example.input or example.id)[:8]

@@ -44,7 +44,7 @@ class Past:
         """A bygone failure of the requirement with this `key`, some of whose inputs the `comparisons` do not ask."""
         own = (failure for failure in self.bygone if failure.requirement.key == key and failure.outputs)
         return next(
-            (one for one in own if _inputs(set(one.outputs.split())) - _inputs(_marks(key[3], comparisons))), None
+            (one for one in own if inputs_of(set(one.outputs.split())) - inputs_of(_marks(key[3], comparisons))), None
         )
 
 
@@ -89,7 +89,7 @@ def lifts(requirement: Requirement, failure: Failure, comparisons: Sequence[Comp
         seen = failure.requirement.amount or 0
         has_shrunk = (requirement.amount or 0) < seen - ROUNDING
         return requirement.proved or has_shrunk or (requirement.bound or 0) >= seen - ROUNDING
-    asked_again = _inputs(failed) <= _inputs(present)
+    asked_again = inputs_of(failed) <= inputs_of(present)
     whole_dataset = requirement.final and failure.dataset is not None and failure.dataset == dataset_of(comparisons)
     return requirement.proved and (asked_again or whole_dataset)
 
@@ -104,5 +104,6 @@ def _marks(slice: str | None, comparisons: Sequence[Comparison]) -> set[str]:
     return {one.mark(place) for one in comparisons for place in one.places_in(slice)}
 
 
-def _inputs(marks: set[str]) -> set[str]:
+def inputs_of(marks: set[str]) -> set[str]:
+    """The hashes of the inputs in these `marks`."""
     return {mark.partition(":")[0] for mark in marks}

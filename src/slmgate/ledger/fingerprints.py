@@ -17,6 +17,8 @@ from slmgate.records import Identity, Manifest, Run, digest
 from slmgate.results.ledger import Lock, PromotedScore
 from slmgate.runs.model import Model
 from slmgate.runs.tasks import Task
+from slmgate.scorers.base import Context
+from slmgate.scorers.loading import load_scorer, type_of
 from slmgate.store import views
 from slmgate.store.store import Store
 
@@ -96,7 +98,9 @@ def log_entry_of(config: Config, name: str, model: Model) -> str:
     spec = config.tasks[name]
     paths = (config.place.path(written) for written in (spec.fewshot, spec.schema) if written)
     files = [hashlib.sha256(path.read_bytes().replace(b"\r", b"")).hexdigest() for path in paths if path.is_file()]
-    return digest(plain([spec, policy_for(config, name, spec), model.spec.tasks.get(name), files]))[:16]
+    own = [one for one in spec.scorers if type_of(one) == "python"]
+    code = [load_scorer(one, Context(config.place / "tasks" / name / "scorers")).manifest() for one in own]
+    return digest(plain([spec, policy_for(config, name, spec), model.spec.tasks.get(name), files, code]))[:16]
 
 
 def training_mark(paths: Sequence[Path]) -> str | None:

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from slmgate.gating.past import Past
 from slmgate.ledger.baseline import read_lock
 from slmgate.ledger.files import read_failures, read_waivers
 from slmgate.ledger.fingerprints import LOGGED, fingerprint, target_marks, weights_of
 from slmgate.ledger.migration import format_1_fingerprint, migrate
+from slmgate.ledger.renames import new_names, renamed
 from slmgate.results.ledger import Failure
 from slmgate.results.waiver import Waiver
 from slmgate.runs.model import Model
@@ -27,9 +30,12 @@ class ModelRecord:
         self.weights = weights_of(model.identity.merged_weights_sha256, self.fingerprint)
         keys = {self.weights, weights_of(None, format_1_fingerprint(model))}
         kept = [found for key in keys for found in read_failures(root, store, key)]
-        self.failures = [failure for found in kept for failure in found.failures]
+        failures = [failure for found in kept for failure in found.failures]
+        names = new_names(project.config, failures)
+        self.failures = [renamed(failure, names) for failure in failures]
         self.lifted = {id for found in kept for id in found.lifted}
-        self._waivers = [waiver for waiver in read_waivers(root) if waiver.fingerprint == self.fingerprint]
+        own = (waiver for waiver in read_waivers(root) if waiver.fingerprint == self.fingerprint)
+        self._waivers = [replace(waiver, task=names.get(waiver.task or "", waiver.task)) for waiver in own]
 
     def past(self, baseline: str | None, promptings: Promptings, counts: Callable[[Failure], bool]) -> Past:
         """What bears on the model as it is now.

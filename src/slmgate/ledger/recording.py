@@ -29,8 +29,10 @@ from slmgate.results.decision import Decision, Reason
 from slmgate.results.ledger import Entry, Failure, Failures, GatedTask
 from slmgate.runs.model import Model
 from slmgate.runs.running import now
+from slmgate.runs.scoring import scoring_for
 from slmgate.runs.tasks import Task
 from slmgate.runs.workspace import Workspace
+from slmgate.scorers.loading import is_function
 from slmgate.wording import count
 
 
@@ -185,6 +187,7 @@ class Hearing:
             baseline_fingerprint=entry.baseline_fingerprint,
             any_baseline=any_baseline,
             promptings={task: both for task, both in self._promptings.items() if requirement.task in (None, task)},
+            configured=requirement.task in self.project.config.tasks,
             dataset=dataset_of(comparisons),
             outputs=failing_outputs(requirement, comparisons) if on_outputs else "",
             target=entry.target,
@@ -218,6 +221,9 @@ class Hearing:
             work={"task": task.name} if is_named else _data_options(self.project),
             overridden=is_named and any(options.get(flag) is not None for flag in ("data", "scorer", "max_tokens")),
         )
+        if any(map(is_function, task.spec.scorers)):
+            with suppress(SlmgateError):  # A log has no golds to grade.
+                gated = replace(gated, scorers_after=scorers_of(scoring_for(task, self.project.model_here).manifest()))
         if traffic is None:
             return gated
         gated = replace(gated, dataset_sha256=task.dataset.sha256, scorers=None)

@@ -289,8 +289,8 @@ class Candidate:
         # Without a configured task, the policy may have been an argument.
         if name in config.tasks and gated.terms != terms_of(task):
             return "it had another policy, or other scorers, schema, variants or cluster, than the config has now"
-        if gated.scorers and self._scorers_now(task) not in (None, gated.scorers):
-            return "a scorer's files or the episode settings have changed since"
+        if gated.scorers and self._scorers_now(task) not in (None, gated.scorers, gated.scorers_after):
+            return "a scorer's code or the episode settings have changed since"
         return None
 
     def _other_baseline(self, entry: Entry, name: str) -> str | None:
@@ -316,10 +316,9 @@ class Candidate:
         return self.lock is not None and bool(edited_baseline(self.project, self.lock, self.model))
 
     def _scorers_now(self, task: Task) -> str | None:
-        """None if it cannot be told: a judge may be out of reach, and a function's hash follows its cache."""
-        if not any(isinstance(spec, dict) and callable(spec.get("function")) for spec in task.spec.scorers):
-            with suppress(SlmgateError):
-                return scorers_of(self.project.scoring(task).manifest())
+        """None if it cannot be told, as when a judge is out of reach."""
+        with suppress(SlmgateError):
+            return scorers_of(self.project.scoring(task).manifest())
         return None
 
     def task_now(self, gated: GatedTask) -> Task | None:

@@ -196,9 +196,11 @@ def _proved(decision: Decision) -> str:
     if not overall:
         return "Nothing about the score."
     if decision.stopped == "early" or _passed_early(decision):
-        # An interval for a fixed size is too narrow for a run that stopped when it looked clear.
         found = "showed" if decision.stopped else "ruled out"
-        return f"A sequential test {found} a drop beyond the tolerance. The intervals in the table are too narrow."
+        return (
+            f"A sequential test {found} a drop beyond the tolerance. The table's intervals do not allow for the early "
+            "stop, so the true ones are wider."
+        )
     row = max(overall, key=lambda row: row.open_drop)
     others = " No other task's overall score leaves more open." if overall[1:] else ""
     least = (row.lo if row.lower_is_better else -row.hi) if row.lo is not None and row.hi is not None else 0

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, cast
 
 from rich.console import Console
@@ -210,7 +210,7 @@ def _show_table(block: Tabled) -> None:
 
 def _show_forest(forest: Forest) -> None:
     for title, rows in forest.tasks.items():
-        console.print(_rows(title, rows))
+        console.print(Text("\n").join(_lines(title, rows)))
     _, _, zero, limit = _glyphs()
     marginal = "  ? marginal" if "marginal" in forest.terms else ""
     console.print(plain(f"{zero} zero  {limit} tolerance  * critical{marginal}", "dim"))
@@ -218,26 +218,31 @@ def _show_forest(forest: Forest) -> None:
         console.print(plain(f"{term.capitalize()}: {meaning}", "dim"))
 
 
-def _rows(title: str, rows: list[Row]) -> Table:
-    """The bars take the room that the other columns leave."""
+def _lines(title: str, rows: list[Row]) -> Iterator[Text]:
+    """The bars take the room that the other columns leave. A name that would take theirs gets a line of its own."""
     headers = ["n", "base", "cand", "diff", "95% interval", "McNemar p"][: 6 if console.width >= _WIDE else 5]
-    figures = [wording.figures(row, "..")[: len(headers)] for row in rows]
-    names = [plain(wording.shorten(wording.row_name(row), 80) + ("*" if row.critical else "")) for row in rows]
-    verdicts = [wording.VERDICTS[selection.shown_verdict(row)] + ("?" if row.marginal else "") for row in rows]
-    taken = [max(map(len, column)) for column in zip(headers, *figures, strict=True)]
+    figures = [headers, *(wording.figures(row, "..")[: len(headers)] for row in rows)]
+    names = [plain(wording.shorten(title, 80))]
+    for row in rows:
+        name = wording.shorten(wording.row_name(row), 80) + ("*" if row.critical else "")
+        names.append(plain(name, "bold" if selection.leads(row) else ""))
+    verdicts = [plain("verdict")]
+    for row in rows:
+        verdict = selection.shown_verdict(row)
+        verdicts.append(plain(wording.VERDICTS[verdict] + ("?" if row.marginal else ""), STYLES[verdict]))
+    taken = [max(map(len, column)) for column in zip(*figures, strict=True)]
     room = console.width - sum(taken) - len(taken) - max(map(len, verdicts)) - 2
-    title = wording.shorten(title, 80)
-    name_width = min(max(plain(title).cell_len, *(name.cell_len for name in names)), max(room - _NARROWEST_BAR, 8))
-    bar_width = max(min(room - name_width, _WIDEST_BAR), 3)
-
-    shown = table(title, *headers, "", "verdict", right=headers)
-    shown.padding = (0, 1, 0, 0)
-    shown.columns[0].max_width = name_width
-    axis = Axis.around(rows)
-    for row, name, cells, verdict in zip(rows, names, figures, verdicts, strict=True):
-        name.style = "bold" if selection.leads(row) else ""
-        shown.add_row(name, *cells, _bar(row, axis, bar_width), plain(verdict, STYLES[selection.shown_verdict(row)]))
-    return shown
+    name_width = max((name.cell_len for name in names if name.cell_len <= room - _NARROWEST_BAR), default=0)
+    bar_width, axis = max(min(room - name_width, _WIDEST_BAR), 3), Axis.around(rows)
+    bars = [Text(), *(_bar(row, axis, bar_width) for row in rows)]
+    for name, cells, bar, verdict in zip(names, figures, bars, verdicts, strict=True):
+        style = "bold" if cells is headers else ""
+        if name.cell_len > name_width:
+            yield Text.assemble(name, style=style)
+            name = Text()
+        name.align("left", name_width)
+        bar.align("left", bar_width)
+        yield Text(" ", style).join([name, *map(Text, map(str.rjust, cells, taken)), bar, verdict])
 
 
 def _glyphs() -> tuple[str, str, str, str]:

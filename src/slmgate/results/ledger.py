@@ -19,6 +19,7 @@ class GatedTask(Struct, frozen=True, kw_only=True):
     Attributes:
         n: The number of examples, without variants.
         terms: A hash of the task's policy and of the keys that say how it is scored.
+        scorers_after: What `scorers` was when the scoring had ended. A function's hash follows a cache that it fills.
         work: The options that find the task again, or None if nothing can.
         overridden: Whether flags replaced a part of a configured task, such as its scorer.
         traffic: The log that was run in place of the task's examples.
@@ -35,6 +36,7 @@ class GatedTask(Struct, frozen=True, kw_only=True):
     scorers: str | None
     terms: str | None
     work: dict[str, Any] | None
+    scorers_after: str | None = None
     overridden: bool = False
     log_entry: str | None = None
     traffic: str | None = None
@@ -88,6 +90,7 @@ class Failure(Struct, frozen=True, kw_only=True):
         baseline_fingerprint: The model that it was compared with, if that is known.
         any_baseline: Whether it stands whatever the baseline is, as after a comparison with a build's own reference.
         promptings: For each task that it is about, the hashes of the baseline's and the candidate's prompts.
+        configured: Whether its task was one of the config's.
         dataset: The name of the labelled dataset that showed it. A log has none.
         outputs: For some of the examples that failed, a hash of the input and one of both outputs, as `INPUT:OUTPUTS`.
         target: A hash of the settings of the listed target that it ran on.
@@ -101,6 +104,7 @@ class Failure(Struct, frozen=True, kw_only=True):
     baseline_fingerprint: str | None
     any_baseline: bool = False
     promptings: dict[str, tuple[str | None, str | None]] = {}
+    configured: bool = False
     dataset: str | None = None
     outputs: str = ""
     target: str | None = None

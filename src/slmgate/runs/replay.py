@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -274,7 +274,7 @@ class Outputs(Replay):
     def __init__(self, outputs: Mapping[Any, Any] | Sequence[Any], examples: Sequence[Example]) -> None:
         if isinstance(outputs, Mapping):
             by_id = _by_key(outputs, examples)
-        elif outputs and all(isinstance(row, Mapping) and "output" in row for row in outputs):
+        elif outputs and all(map(_is_row, outputs)):
             by_id = _by_row(outputs, examples)
         else:
             by_id = _by_position(outputs, examples)
@@ -288,7 +288,25 @@ def _by_position(outputs: Sequence[Any], examples: Sequence[Example]) -> dict[st
             "example of the data, in the same order, whatever the split and the limit. Otherwise, give a mapping "
             "from id to output."
         )
+    texts = [as_generation(one["output"] if _is_row(one) else one).text.strip() for one in outputs]
+    if _are_shuffled(texts, [as_generation(example.expected).text.strip() for example in examples]):
+        raise DataError(
+            "Most of the outputs are right answers, but to other examples, so the list seems to be in another order "
+            "than the data. Give a mapping from id to output."
+        )
     return {example.id: output for example, output in zip(examples, outputs, strict=True)}
+
+
+def _is_row(output: Any) -> bool:
+    return isinstance(output, Mapping) and "output" in output
+
+
+def _are_shuffled(outputs: Sequence[str], golds: Sequence[str]) -> bool:
+    """Whether most outputs could be right in some order, though no more of them are right than chance explains."""
+    given, wanted = Counter(filter(None, outputs)), Counter(golds)
+    possible, by_chance = (given & wanted).total(), sum(n * wanted[text] for text, n in given.items()) / len(golds)
+    right = sum(bool(output) and output == gold for output, gold in zip(outputs, golds, strict=True))
+    return possible >= max(len(golds) / 2, 10 * by_chance, 20) and right <= 2 * by_chance + 3
 
 
 def _by_key(outputs: Mapping[Any, Any], examples: Sequence[Example]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Execution(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     files: tuple[str, ...] = ()
     seconds: Annotated[float, Meta(gt=0, le=3600)] = 5.0
     memory_mb: Annotated[int, Meta(ge=64, le=2**20)] = 1024
-    sandbox: Literal["auto", "required"] = "auto"
+    sandbox: Literal["auto", "required"] = "required"
 
 
 class Failed(Struct, frozen=True):
@@ -57,7 +57,8 @@ class Executor:
         if not _bubblewrap():
             if settings.sandbox == "required":
                 raise ConfigError(
-                    f"{context.place}: `sandbox: required`, but bubblewrap (bwrap) is absent or cannot run."
+                    f"{context.place}: a model's calls run in bubblewrap (bwrap), which is absent or cannot run. Install it, "
+                    "or add `sandbox: auto` to `execute` to let them reach the network and your files."
                 )
             log.warning("Without bubblewrap, executed tool calls can reach the network and your files.")
         if isinstance(loaded := self.run("", {}), Failed):

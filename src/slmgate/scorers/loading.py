@@ -35,9 +35,13 @@ def load_scorer(spec: ScorerSpec, context: Context) -> Scorer:
     if not type_of(spec):
         raise ConfigError(f"{context.place}: a scorer needs a `type`.")
     settings = {"type": spec} if isinstance(spec, str) else spec
-    is_function = callable(settings.get("function"))
-    kind: type[Scorer] = FunctionScorer if is_function else load_plugin("scorer", type_of(spec), context.place)
+    kind: type[Scorer] = FunctionScorer if is_function(spec) else load_plugin("scorer", type_of(spec), context.place)
     return kind(convert(settings, kind.Settings, context.place), context)
+
+
+def is_function(spec: ScorerSpec) -> bool:
+    """Whether a scorer's `spec` holds a function that was passed from Python."""
+    return isinstance(spec, dict) and callable(spec.get("function"))
 
 
 def type_of(spec: ScorerSpec) -> str:

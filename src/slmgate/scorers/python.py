@@ -3,9 +3,10 @@
 import ast
 import hashlib
 import inspect
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -15,6 +16,7 @@ from msgspec import Meta
 
 from slmgate.errors import ConfigError
 from slmgate.files.fingerprint import fingerprint, name_of
+from slmgate.heldout import is_hidden
 from slmgate.records import SCORE, Example, Score
 from slmgate.scorers.base import Answer, Context, Scorer, ScorerSettings, Unscored
 from slmgate.scorers.text import shown
@@ -61,7 +63,8 @@ class Grading(Scorer):
         if (confidence := answer.confidence) is not None:
             row |= {"output_confidence": confidence, "output_logprobs": answer.logprobs}
             row |= {"output_choices": answer.choices}
-        returned = self._call(answer.text, _copied(row))
+        with _silenced() if is_hidden(example) else nullcontext():
+            returned = self._call(answer.text, _copied(row))
         values: dict[str, Any] = dict(returned) if isinstance(returned, Mapping) else {SCORE: returned}
         extracted, reason, failure = (values.pop(key, None) for key in _WORDS)
         counts = values.pop("counts", None) if self.settings.corpus_metrics else {}
@@ -147,6 +150,12 @@ def _imported_names(module: ast.Module) -> set[str]:
     names = [alias.name for node in ast.walk(module) if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in ast.walk(module) if isinstance(node, ast.ImportFrom) and node.module]
     return {name.partition(".")[0] for name in names}
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        yield
 
 
 def _is_number(value: Any) -> bool:

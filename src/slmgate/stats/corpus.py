@@ -60,7 +60,7 @@ class Formula:
     def __init__(self, text: str) -> None:
         self.text = text
         self.counts: set[str] = set()
-        self.averages_classes = False
+        self.averages_classes = self.has_kink = False
         try:
             if len(text) > _MAX_CHARACTERS:
                 raise ValueError(f"it is longer than {_MAX_CHARACTERS} characters")
@@ -95,6 +95,7 @@ class Formula:
                 if len(arguments) != count:
                     raise ValueError(f"`{name}` takes {count} argument{'s' * (count > 1)}")
                 self.averages_classes |= name == "mean"
+                self.has_kink |= name == "abs"
                 return self._applied(function, arguments)
         raise ValueError(f"`{ast.unparse(node)}` is none of: a count, a number, + - * / **, {', '.join(_FUNCTIONS)}")
 
@@ -105,6 +106,7 @@ class Formula:
 
 _ALL = slice(None)
 _CELLS_AT_ONCE = 2**17
+_HALVINGS = 16
 # The weight of the imagined changes in all classes but the rarest. benchmarks/corpus.py checks that it is enough.
 _OTHER_CLASSES = 0.25
 
@@ -216,6 +218,8 @@ def measure(formula: Formula, counts: Counts, clusters: Indices | None = None, *
     if formula.averages_classes and not by_class:
         imagined = 2 / (counts.distinct(units) + 2) ** 2 / len(counts.classes) ** 2
         variance += imagined.max() + _OTHER_CLASSES * (imagined.sum() - imagined.max())
+    if formula.has_kink:
+        variance += _noise_in_kinks(table, units) ** 2
     examples = counts.distinct(counts.example, used) if by_class else [len(np.unique(counts.example))]
     return [
         Measured(
@@ -231,6 +235,19 @@ def measure(formula: Formula, counts: Counts, clusters: Indices | None = None, *
         )
         for index in range(whole.shape[-1])
     ]
+
+
+def _noise_in_kinks(table: "_Table", units: Indices) -> Floats:
+    """By how much noise overstates a formula with `abs`, on the side where it does so most.
+
+    The jackknife cannot see this bias, which shrinks with the root of the size. Random halves of the sample show it.
+    """
+    size, zeros = int(units.max()) + 1, np.zeros_like(units)
+    draws = np.random.default_rng(0)
+    halves = (draws.permutation(size)[units] < size / 2 for _ in range(_HALVINGS))
+    values = [table.values(2 * table.sums(kept, zeros, 1)) for half in halves for kept in (half, ~half)]
+    whole = table.values(table.sums(np.ones(len(units), bool), zeros, 1))
+    return np.asarray(abs(np.mean(values, axis=0) - whole).max(axis=0)[0] / (sqrt(2) - 1) / Z)
 
 
 class _Table:

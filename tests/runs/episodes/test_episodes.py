@@ -16,6 +16,7 @@ from slmgate.store.store import Store
 EXAMPLE = Path(__file__).parents[3] / "examples/episodes"
 ORDERS = [json.loads(line) for line in (EXAMPLE / "orders.jsonl").read_text().splitlines()]
 TOOLS = ORDERS[0]["tools"]
+SHOP = {"file": "shop.py", "sandbox": "auto"}
 
 
 def call(name, **arguments):
@@ -91,7 +92,7 @@ def test_the_gate_blocks_a_model_that_skips_a_step_and_says_where(serving):
 
 @pytest.mark.parametrize(("score", "earned"), [("answer", 1), ("calls", 0), ("state", 0)])
 def test_executed_tools_change_the_state(serving, score, earned):
-    with serving([order(0)], {"score": score, "execute": {"file": "shop.py"}}, new=stops_early):
+    with serving([order(0)], {"score": score, "execute": SHOP}, new=stops_early):
         (right,), (wrong,) = outcomes("old"), outcomes("new")
     assert set(right.scores.values()) == {1}
     assert wrong.scores == {
@@ -127,7 +128,7 @@ def test_a_model_may_recover_from_an_error(serving):
         assert "error" in results(body)[0]
         return good({"messages": [body["messages"][0], *body["messages"][3:]]})
 
-    with serving([order(0)], {"score": "state", "execute": {"file": "shop.py"}}, new=careless):
+    with serving([order(0)], {"score": "state", "execute": SHOP}, new=careless):
         (outcome,) = outcomes()
     assert (outcome.scores["score"], outcome.scores["episode.calls"]) == (1, 0)
 
@@ -187,11 +188,11 @@ def test_a_logged_conversation_is_one_episode_whose_results_answer_the_calls(ser
 @pytest.mark.parametrize(
     ("change", "episode", "said"),
     [
-        ({"calls": None}, {"score": "calls", "execute": {"file": "shop.py"}}, "no gold for `score: calls`"),
+        ({"calls": None}, {"score": "calls", "execute": SHOP}, "no gold for `score: calls`"),
         ({"expected": None}, {}, "no gold for `score: answer`"),
         ({}, {"score": "state"}, "needs `execute`"),
         ({"calls": [{"name": "refund"}]}, {}, "not among its `tools`"),
-        ({"state": {"orders": {}}}, {"execute": {"file": "shop.py"}, "score": "state"}, "call of find_order fails"),
+        ({"state": {"orders": {}}}, {"execute": SHOP, "score": "state"}, "call of find_order fails"),
         ({"calls": None}, {}, "nothing answers its tools"),
     ],
 )
@@ -206,7 +207,7 @@ def test_an_episode_that_cannot_be_graded_is_refused_before_any_request(serving,
 
 def test_calls_and_state_may_be_json_text_as_in_a_spreadsheet(serving):
     row = order(0) | {key: json.dumps(order(0)[key]) for key in ("calls", "state", "tools")}
-    with serving([row], {"score": "state", "execute": {"file": "shop.py"}}):
+    with serving([row], {"score": "state", "execute": SHOP}):
         assert outcomes()[0].scores["score"] == 1
 
 
