@@ -6,21 +6,16 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support.manual import ROOT, blocks
 
-ROOT = Path(__file__).parents[2]
-GUIDE = (ROOT / "docs/python.md").read_text(encoding="utf-8")
-
-
-def blocks(language):
-    return [text for kind, text in re.findall(r"^```(\w*)\n(.*?)^```", GUIDE, re.M | re.S) if kind == language]
+GUIDE = "docs/python.md"
 
 
 def test_the_guide(project, capsys):
-    exec("\n".join(blocks("python")), {"__name__": "guide"})
-    assert capsys.readouterr().out == blocks("")[0]
+    exec("\n".join(blocks(GUIDE, "python")), {"__name__": "guide"})
+    assert f"```\n{capsys.readouterr().out}```" in (ROOT / GUIDE).read_text(encoding="utf-8")
 
 
 def test_a_gate_as_a_pytest_test_fails_with_the_summary(project, rows, jsonl, configure):
@@ -33,7 +28,7 @@ def test_a_gate_as_a_pytest_test_fails_with_the_summary(project, rows, jsonl, co
         suites={"fast": {"tasks": ["words"]}},
         gate={"baseline": "old.jsonl"},
     )
-    (project / "test_release.py").write_text(next(text for text in blocks("py") if "def test_" in text))
+    (project / "test_release.py").write_text(next(text for text in blocks(GUIDE, "py") if "def test_" in text))
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -12,40 +11,13 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
+from support.manual import PAGES, ROOT, blocks, command_lines, shell_blocks
 
 import slmgate
+from slmgate.checks import releases
 from slmgate.cli.main import app
 from slmgate.config.loading import load_config
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-
-
-def command_lines(block):
-    """The arguments of each slmgate command in a block, with the exit status that its comment states."""
-    for line in block.replace("\\\n", " ").splitlines():
-        if found := re.match(r"(?:\$ )?slmgate (.*?)(?: > \S+)?$", line):
-            status = re.search(r"# exits (\d)", line)
-            yield shlex.split(found[1], comments=True), status and int(status[1])
-
-
-def can_run(arguments):
-    """Commands that need real weights, devices, a browser or a judge have tests of their own."""
-    needs_more = {"build", "canary", "demo", "device", "doctor", "judge", "measure", "sweep", "trace", "view"}
-    return arguments[0] not in needs_more and not {"--cluster", "--mlflow", "--target", "fetch"} & set(arguments)
-
-
-SHELL_BLOCKS = [
-    pytest.param(block, id=f"{page.stem}-{number}")
-    for page in PAGES
-    if page.name != "tutorial.md"
-    for number, block in enumerate(blocks(page, "sh"))
-    if (lines := list(command_lines(block))) and all(can_run(arguments) for arguments, _ in lines)
-]
+from slmgate.data import shapes
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -109,7 +81,7 @@ def readers_project(tmp_path_factory):
     return folder, run
 
 
-@pytest.mark.parametrize("block", SHELL_BLOCKS)
+@pytest.mark.parametrize("block", **shell_blocks(on_models=False))
 def test_the_commands_run(block, readers_project, project, capsys):
     """A command must end as its comment says. Without one, any verdict will do, but no error."""
     folder, run = readers_project
@@ -160,6 +132,24 @@ def test_the_example_backend_and_scorer_work_as_a_plugin(cli, configure, jsonl, 
         models={"m": {"backend": "shouting", "source": "!"}}, tasks={"t": {"data": "data.jsonl", "scorers": ["brief"]}}
     )
     assert cli("run", "m", "--json", env={"PYTHONPATH": str(project)}).json["runs"][0]["metrics"] == {"score": 0.5}
+
+
+def test_the_example_check_and_shape_work(team, jsonl, monkeypatch):
+    check, shape = blocks("docs/architecture.md", "py")
+    exec(check, variables := {})
+    monkeypatch.setattr(releases, "all_checks", lambda known=releases.all_checks(): (*known, variables["Length"]))
+    team.record("good", [0], output="long " * 3_000)
+    assert [(one.rule, one.examples) for one in slmgate.gate("good").reasons if one.level == "block"] == [
+        ("long-answer", ("e0",))
+    ]
+    monkeypatch.setattr(shapes, "SHAPES", shapes.SHAPES + eval(shape, vars(shapes)))
+    tickets = jsonl("desk.jsonl", [{"ticket": {"body": "It broke."}, "triage": {"queue": "repairs"}}])
+    assert slmgate.run({"It broke.": "repairs"}, data=tickets).runs[0].metrics["score"] == 1
+
+
+def test_the_example_tool_changes_the_state():
+    exec(*blocks("docs/tool-calls.md", "python"), tools := {})
+    assert tools["cancel_order"]("A-1", state := {"cancelled": []}) and state == {"cancelled": ["A-1"]}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
