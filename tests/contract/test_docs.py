@@ -137,7 +137,8 @@ def test_the_example_backend_and_scorer_work_as_a_plugin(cli, configure, jsonl, 
 def test_the_example_check_and_shape_work(team, jsonl, monkeypatch):
     check, shape = blocks("docs/architecture.md", "py")
     exec(check, variables := {})
-    monkeypatch.setattr(releases, "all_checks", lambda known=releases.all_checks(): (*known, variables["Length"]))
+    checks = (*releases.all_checks(), variables["Length"])
+    monkeypatch.setattr(releases, "all_checks", lambda: checks)
     team.record("good", [0], output="long " * 3_000)
     assert [(one.rule, one.examples) for one in slmgate.gate("good").reasons if one.level == "block"] == [
         ("long-answer", ("e0",))

@@ -96,7 +96,9 @@ def label_the_sheet():
 
 
 def open_the_viewer(line, env):
-    with subprocess.Popen(shlex.split(line), stdout=subprocess.PIPE, text=True, env=env | {"BROWSER": "true"}) as viewer:
+    with subprocess.Popen(
+        shlex.split(line), stdout=subprocess.PIPE, text=True, env=env | {"BROWSER": "true"}
+    ) as viewer:
         handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor(CookieJar())
         try:
             assert urllib.request.build_opener(*handlers).open(viewer.stdout.readline().strip()).status == 200
@@ -126,7 +128,9 @@ def test_the_commands_run(block, readers_project, project, tmp_path_factory, mon
     shutil.copytree(readers_project, project, dirs_exist_ok=True)
     if "judge" in block:
         replies = {"data": "train.jsonl", "scorers": [JUDGE | {"decoding": {"max_tokens": 24}}], **SHORT}
-        (project / "slmgate.yaml").write_text(yaml.safe_dump(CONFIG | {"tasks": CONFIG["tasks"] | {"replies": replies}}))
+        (project / "slmgate.yaml").write_text(
+            yaml.safe_dump(CONFIG | {"tasks": CONFIG["tasks"] | {"replies": replies}})
+        )
     if "demo" in block:
         slmgate.init("slmgate-demo")
         demo = yaml.safe_load((file := project / "slmgate-demo/slmgate.yaml").read_text())

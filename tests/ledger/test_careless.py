@@ -125,7 +125,9 @@ def test_a_pass_lapses_when_a_scorer_from_python_changes(team, edit):
 def test_a_shadow_of_a_log_lapses_when_its_scorer_changes(team, project, jsonl):
     jsonl("log.jsonl", [{"input": f"question {n}"} for n in range(1_000)])
     (project / "grade.py").write_text("def grade(output, example):\n    return True\n")
-    team.write(tasks={"t": {"data": "log.jsonl", "scorers": [{"type": "python", "function": "grade.py:grade"}]}}, gate={})
+    team.write(
+        tasks={"t": {"data": "log.jsonl", "scorers": [{"type": "python", "function": "grade.py:grade"}]}}, gate={}
+    )
     old, new = (slmgate.FunctionModel(lambda _: "yes", name=name, version="1") for name in ("old", "new"))
     assert slmgate.shadow(new, old, traffic="log.jsonl").passed and slmgate.status(new).ready
     (project / "grade.py").write_text("def grade(output, example):\n    return output == 'no'\n")

@@ -1,7 +1,6 @@
 """Whole releases: the ways in which a worse model could slip through, and honest work that must end in a promotion."""
 
 import json
-import re
 import shlex
 import shutil
 import subprocess

@@ -50,7 +50,9 @@ def test_a_row_is_one_line_of_80_columns_with_its_figures(show):
     assert all(len(line) <= 80 and line == line.rstrip() for line in text.splitlines())
 
 
-@pytest.mark.parametrize("name", ["category:card_payment_fee_charged", "category:balance_not_updated_after_cheque_deposit"])
+@pytest.mark.parametrize(
+    "name", ["category:card_payment_fee_charged", "category:balance_not_updated_after_cheque_deposit"]
+)
 def test_a_long_name_is_never_broken(show, name):
     decision = tickets()
     rows = [replace(row, slice=name) if row.slice == "lang:de" else row for row in decision.rows]

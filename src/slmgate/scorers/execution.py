@@ -57,8 +57,8 @@ class Executor:
         if not _bubblewrap():
             if settings.sandbox == "required":
                 raise ConfigError(
-                    f"{context.place}: a model's calls run in bubblewrap (bwrap), which is absent or cannot run. Install it, "
-                    "or add `sandbox: auto` to `execute` to let them reach the network and your files."
+                    f"{context.place}: a model's calls run in bubblewrap (bwrap), which is absent or cannot run. "
+                    "Install it, or add `sandbox: auto` to `execute` to let them reach the network and your files."
                 )
             log.warning("Without bubblewrap, executed tool calls can reach the network and your files.")
         if isinstance(loaded := self.run("", {}), Failed):
