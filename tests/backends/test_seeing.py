@@ -7,7 +7,6 @@ from support.tiny_gguf import tiny_gguf
 
 import slmgate
 from slmgate.backends.checkpoint import Checkpoint
-from slmgate.backends.embedded.seeing import BATCHED_TYPES
 from slmgate.backends.tensors import GgufFile
 from slmgate.checks.trace.sight import projector_faults
 from slmgate.errors import SlmgateError
@@ -44,7 +43,7 @@ def own_answers(model, rows, **settings):
 @pytest.mark.parametrize(
     ("model_type", "keys", "method"),
     [
-        *((model_type, {}, "It runs in packed batches") for model_type in BATCHED_TYPES),
+        *((model_type, {}, "It runs in packed batches") for model_type in ("idefics3", "llava", "smolvlm")),
         ("idefics3", {"engine": "generate"}, "It runs through its own `generate`"),
         ("vipllava", {}, "on images through its own `generate`"),
     ],

@@ -14,7 +14,7 @@ import yaml
 from support.manual import PAGES, ROOT, blocks, command_lines, shell_blocks
 
 import slmgate
-from slmgate.checks import releases
+from slmgate.checks import targets
 from slmgate.cli.main import app
 from slmgate.config.loading import load_config
 from slmgate.data import shapes
@@ -137,8 +137,8 @@ def test_the_example_backend_and_scorer_work_as_a_plugin(cli, configure, jsonl, 
 def test_the_example_check_and_shape_work(team, jsonl, monkeypatch):
     check, shape = blocks("docs/architecture.md", "py")
     exec(check, variables := {})
-    checks = (*releases.all_checks(), variables["Length"])
-    monkeypatch.setattr(releases, "all_checks", lambda: checks)
+    checks = (*targets.all_checks(), variables["Length"])
+    monkeypatch.setattr(targets, "all_checks", lambda: checks)
     team.record("good", [0], output="long " * 3_000)
     assert [(one.rule, one.examples) for one in slmgate.gate("good").reasons if one.level == "block"] == [
         ("long-answer", ("e0",))

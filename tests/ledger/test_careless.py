@@ -128,7 +128,7 @@ def test_a_shadow_of_a_log_lapses_when_its_scorer_changes(team, project, jsonl):
     team.write(
         tasks={"t": {"data": "log.jsonl", "scorers": [{"type": "python", "function": "grade.py:grade"}]}}, gate={}
     )
-    old, new = (slmgate.FunctionModel(lambda _: "yes", name=name, version="1") for name in ("old", "new"))
+    old, new = (slmgate.FunctionModel(str, name=name, version="1") for name in ("old", "new"))
     assert slmgate.shadow(new, old, traffic="log.jsonl").passed and slmgate.status(new).ready
     (project / "grade.py").write_text("def grade(output, example):\n    return output == 'no'\n")
     assert not slmgate.status(new).ready

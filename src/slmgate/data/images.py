@@ -148,7 +148,7 @@ def _sha256(value: Any, folder: Path) -> str:
 
 
 def as_columns(asked: str | list[Message], sheet: Path) -> dict[str, Any]:
-    """The columns of a `sheet` for an input. Its images are copied into a folder beside the sheet, for people to open."""
+    """The columns of a `sheet` for an input. Its images are copied into a folder beside it, for people to open."""
     if isinstance(asked, str) or not (names := images_in(asked)):
         return {"input": asked}
     keep_images(names, folder := sheet.with_name(f"{sheet.name}.images"))

@@ -222,14 +222,12 @@ def _lines(title: str, rows: list[Row]) -> Iterator[Text]:
     """The bars take the room that the other columns leave. A name that would take theirs gets a line of its own."""
     headers = ["n", "base", "cand", "diff", "95% interval", "McNemar p"][: 6 if console.width >= _WIDE else 5]
     figures = [headers, *(wording.figures(row, "..")[: len(headers)] for row in rows)]
-    names = [plain(wording.shorten(title, 80))]
+    names, verdicts = [plain(wording.shorten(title, 80))], [plain("verdict")]
     for row in rows:
-        name = wording.shorten(wording.row_name(row), 80) + ("*" if row.critical else "")
-        names.append(plain(name, "bold" if selection.leads(row) else ""))
-    verdicts = [plain("verdict")]
-    for row in rows:
-        verdict = selection.shown_verdict(row)
-        verdicts.append(plain(wording.VERDICTS[verdict] + ("?" if row.marginal else ""), STYLES[verdict]))
+        label = wording.shorten(wording.row_name(row), 80) + ("*" if row.critical else "")
+        names.append(plain(label, "bold" if selection.leads(row) else ""))
+        shown = selection.shown_verdict(row)
+        verdicts.append(plain(wording.VERDICTS[shown] + ("?" if row.marginal else ""), STYLES[shown]))
     taken = [max(map(len, column)) for column in zip(*figures, strict=True)]
     room = console.width - sum(taken) - len(taken) - max(map(len, verdicts)) - 2
     name_width = max((name.cell_len for name in names if name.cell_len <= room - _NARROWEST_BAR), default=0)

@@ -119,6 +119,8 @@ def test_a_schema_is_strict_unless_the_server_refuses_that():
 
 def test_calls_get_ids_and_forbidden_tool_names_are_mapped_both_ways():
     def api(body):
+        if "tools" not in body:
+            return {"content": "An image." if "image_url" in str(body) else "No image."}
         names = [tool["function"]["name"] for tool in body["tools"]]
         if not all(re.fullmatch(r"[\w-]{1,64}", name) for name in names):
             return error("Invalid 'tools[0].function.name': string does not match pattern.")
