@@ -132,7 +132,6 @@ def test_the_labeller_sees_the_image_of_a_sample_and_of_a_shadow(project, jsonl,
     url = serve(sheets=[project / "sample.csv"])
     for queue in ("sheet-0", f"{decision.id}&item=r"):
         text = fetch(f"{url}label?queue={queue}")[1]
-        print("XX",text[text.find("<main"):][:1800])
         assert 'user: Total?\n<img src="data:image/png;base64,' in text
 
 

@@ -5,11 +5,14 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from slmgate.config.loading import load_config
+from slmgate.data.chat import is_turns
 from slmgate.data.examples import SHOWN_ENTRY, spelled
+from slmgate.data.images import IMAGE_KEYS, listed_images, with_image_parts
 from slmgate.data.labels import Label
 from slmgate.data.sheets import Cells, ColumnSheet, Sheet, filled, labels_of
 from slmgate.errors import DataError, UsageError
@@ -94,9 +97,18 @@ class SheetQueue(ABC):
         raise DataError(f"{self.path} no longer has the row {item!r}.")
 
     def _given(self, cells: Cells) -> dict[str, Any]:
-        names = sorted(cells.keys() - {self.column}, key=lambda name: (name == "expected", name == "input", name))
-        titles = {name: name.replace("_", " ").capitalize() for name in names if not _NOT_GIVEN.fullmatch(name)}
-        return {title: from_json(cells[name]) if name == "input" else cells[name] for name, title in titles.items()}
+        images = {key: found for key in IMAGE_KEYS if (found := listed_images(cells.get(key)))}
+        given = {name: cell for name, cell in cells.items() if name not in (self.column, *images)}
+        asked = from_json(cells.get("input", ""))
+        if images or is_turns(asked):
+            try:
+                written = asked if is_turns(asked) else as_text(cells.get("input", ""))
+                asked = with_image_parts(written, [*chain(*images.values())], self.path.parent)
+            except ValueError as error:
+                raise DataError(f"{self.path}, row {_id(cells)!r}: {error}") from None
+        given["input"] = asked
+        names = sorted(given, key=lambda name: (name == "expected", name == "input", name))
+        return {name.replace("_", " ").capitalize(): given[name] for name in names if not _NOT_GIVEN.fullmatch(name)}
 
     @abstractmethod
     def _item(self, cells: Cells) -> QueueItem: ...
