@@ -54,7 +54,7 @@ def test_each_architecture_answers_as_its_own_generate_does(project, configure, 
     model = AutoModelForImageTextToText.from_pretrained(tiny_seeing_checkpoint(project / "tiny", model_type))
     wanted = list(own_answers(model, rows))
     # Small steps cut the images apart.
-    configure(models={"m": {"source": "tiny", "threads": 1, "batch_tokens": 11, **keys}}, tasks={"t": TASK})
+    configure(models={"m": {"source": "tiny", "threads": 1, "batch_tokens": 33, **keys}}, tasks={"t": TASK})
     with caplog.at_level("INFO", "slmgate"):
         assert [(one.generations[0].prompt_tokens, one.output) for one in outcomes(slmgate.run("m"))] == wanted
     assert wanted[0] != wanted[1]

@@ -159,7 +159,7 @@ def test_the_commands_run(block, readers_project, project, tmp_path_factory, mon
 def test_the_demo_of_an_export_breaks_one_and_mends_it(cli, project):
     said = cli("demo", "--export").stdout
     assert "HARM" in said and "(template)" in said and "SOUND" in said
-    assert next(project.glob("*/models/fixed.gguf"))
+    assert next(project.glob("*/export/models/fixed.gguf"))
 
 
 def test_the_programs_on_a_loaded_model_run(project, jsonl, configure, capsys):
