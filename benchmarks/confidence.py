@@ -8,7 +8,7 @@ from slmgate.scorers.base import Answer, Context
 from slmgate.scorers.confidence import Confidence, ConfidenceSettings
 from slmgate.stats.corpus import Counts, Formula, measure
 
-POPULATION, SAMPLES, SIZES = 30_000, 200, (100, 300, 1000)
+POPULATION, SAMPLES, SIZES = 30_000, 400, (100, 300, 1000)
 SCORER = Confidence(ConfidenceSettings(type="confidence", threshold=0.8, bins=10), Context())
 # What each candidate does to the log-odds of a calibrated baseline. Both sides give the same answers.
 CANDIDATES = {
@@ -28,19 +28,24 @@ def measured(formula, old, new, places):
     return measure(formula, Counts.of([old[i] for i in places], [new[i] for i in places]), by_class=False)[0]
 
 
-if __name__ == "__main__":
+def coverage(candidate, metric, sizes, samples=SAMPLES):
+    """The true difference, and for each size the share of samples whose interval holds it."""
     draws = np.random.default_rng(0)
     odds = draws.normal(1.2, 1.5, POPULATION)
     right = draws.random(POPULATION) < 1 / (1 + np.exp(-odds))
-    old = counts(odds, right)
+    old, new = counts(odds, right), counts(CANDIDATES[candidate](odds, draws.normal(size=POPULATION)), right)
+    whole = measured(formula := Formula(SCORER.corpus_metrics()[metric]), old, new, range(POPULATION))
+    truth, shares = whole.candidate - whole.baseline, []
+    for n in sizes:
+        drawn = draws.integers(POPULATION, size=(samples, n)).tolist()
+        found = [measured(formula, old, new, places).estimate() for places in drawn]
+        shares.append(np.mean([one.lo <= truth <= one.hi for one in found]))
+    return truth, shares
+
+
+if __name__ == "__main__":
     table("candidate", "metric", "true difference", *(f"n = {n:,}" for n in SIZES))
-    for name, change in CANDIDATES.items():
-        new = counts(change(odds, draws.normal(size=POPULATION)), right)
-        for metric, text in SCORER.corpus_metrics().items():
-            whole = measured(formula := Formula(text), old, new, range(POPULATION))
-            truth, cells = whole.candidate - whole.baseline, []
-            for n in SIZES:
-                samples = draws.integers(POPULATION, size=(SAMPLES, n)).tolist()
-                found = [measured(formula, old, new, places).estimate() for places in samples]
-                cells.append(f"{np.mean([one.lo <= truth <= one.hi for one in found]):.1%}")
-            row(name, f"`{metric}`", f"{100 * truth:+.1f}", *cells)
+    for name in CANDIDATES:
+        for metric in SCORER.corpus_metrics():
+            truth, shares = coverage(name, metric, SIZES)
+            row(name, f"`{metric}`", f"{100 * truth:+.1f}", *(f"{share:.1%}" for share in shares))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from benchmarks import confidence
 from benchmarks.corpus import coverage
 from slmgate.stats.corpus import Counts, Formula, measure
 
@@ -16,6 +17,10 @@ from slmgate.stats.corpus import Counts, Formula, measure
 )
 def test_intervals_cover_the_truth(case, size):
     assert coverage(case, 100, trials=150, size=size)[0] >= 0.93
+
+
+def test_the_noise_in_a_calibrated_baseline_does_not_hide_a_loss_of_calibration():
+    assert confidence.coverage("overconfident", "calibration_error", [100], samples=150)[1][0] >= 0.93
 
 
 def rates(old, new, clusters=None):
