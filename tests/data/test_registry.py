@@ -162,8 +162,10 @@ def test_relabel_raises_label_version_and_costs_no_inference(add, examples, outp
     assert [(e.id, e.expected) for e in examples().values() if e.label_version == 2] == [("t3", "no")]
     (rescored,) = cli(*run).json["runs"]
     assert (rescored["metrics"]["score"], rescored["generated"], rescored["reused"]) == (1, 0, 10)
-    add(tickets(10))
-    assert "Corrected labels that this version undoes: 1 (t3)" in caplog.text
+    assert add(tickets(11)).changed == 0 and examples()["t3"].expected == "no"
+    assert "(`data relabel` changes them): 1 (t3)" in caplog.text
+    add([row | {"expected": "maybe"} for row in tickets(11)])
+    assert examples()["t3"].expected == "maybe"
 
 
 @pytest.mark.parametrize(("row", "cause"), [({"id": "t99"}, "has no example 't99'"), ({}, "the row has no 'id'")])

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from slmgate.config.arguments import verb
 from slmgate.config.loading import load_config
 from slmgate.data.examples import Columns
+from slmgate.data.images import refuse_unread_images
 from slmgate.data.loading import examples_in, is_data_file, load_dataset, load_examples, load_traffic, ready_task
 from slmgate.data.public import PUBLIC_SETS, draw_public
 from slmgate.data.registry import Registry
@@ -16,7 +17,7 @@ from slmgate.data.sheets import labelled_rows, write_sheet
 from slmgate.data.traffic import TrafficSample, sheet_row
 from slmgate.data.versions import Draft, compare, is_labelled
 from slmgate.errors import DataError, UsageError
-from slmgate.files.rows import Reading
+from slmgate.files.rows import Reading, column_name
 from slmgate.records import OVERALL, Dataset
 from slmgate.results.datasets import (
     Catalog,
@@ -170,12 +171,14 @@ def data_sample(
         raise UsageError(f"{output} exists, and may hold labels. Delete it, or name another file.")
     if per_slice < 1:
         raise UsageError("A sample needs at least 1 example for each slice.")
-    root = load_config(config).root
+    root = (settings := load_config(config)).root
     known = [example for reference in exclude for example in typed_dataset(reference, root).examples]
     sample = TrafficSample(per_slice, seed)
     examples = sample.take(load_traffic(Path(log), columns or Columns(), reading or Reading()), known)
     if not examples:
         raise DataError(f"{log} holds no {'new ' if sample.excluded else ''}input. Name its column with --input.")
+    ignored = {column_name(name) for task in settings.tasks.values() for name in task.columns.ignore}
+    refuse_unread_images(str(log), examples, ignored)
     write_sheet(Path(output), [sheet_row(example, Path(output)) for example in examples], root, "expected")
     slices = Counter(name for example in examples for name in example.slices)
     return DrawnSample(

@@ -54,6 +54,7 @@ def overlap(
         raise UsageError("--clean takes exactly one training file." if files else "Name a training file.")
     if clean:
         check_cleanable(files[0], Path(clean))
+        load_config(config).refuse_overwriting(clean, *against)
     datasets = _evaluation_sets(load_config(config), against)
     dropped: set[int] = set()
     with cluster_executor(cluster) if cluster else nullcontext(executor) as searcher:

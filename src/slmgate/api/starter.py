@@ -18,7 +18,6 @@ from slmgate.results.trace import Trace
 _DEMO_TICKETS = 192
 _DEMO_TRAFFIC = 3_000
 _STARTER_TICKETS = 100
-_IGNORED = ".slmgate/\n"
 _EXPORT_CONFIG = "models:\n  small: {source: HuggingFaceTB/SmolLM2-135M-Instruct}\n"
 _LLAMA_2_TEMPLATE = "{% for message in messages %}[INST] {{ message['content'] }} [/INST]{% endfor %}"
 
@@ -45,13 +44,13 @@ def init(
     """
     if data is not None:
         config = first_config(Path(data), Path(folder), columns or {}, baseline)
-        contents = {CONFIG_NAMES[0]: config, ".gitignore": _IGNORED}
+        contents = {CONFIG_NAMES[0]: config}
     elif columns or baseline:
         raise UsageError("Columns and a baseline need a file of examples, as in `slmgate init test.csv`.")
     else:
         contents = _project(["init.yaml", "task.yaml"], _STARTER_TICKETS)
     for name in [*CONFIG_NAMES, *contents]:
-        if name != ".gitignore" and (path := Path(folder, name)).exists():
+        if (path := Path(folder, name)).exists():
             raise UsageError(f"{path} exists already. Edit it, or start in another folder.")
     return _write_missing(Path(folder), contents)
 
@@ -93,9 +92,7 @@ def demo_export(folder: Path) -> Trace:
 
     numbers = [str(1000 + 37 * place) for place in range(_DEMO_TICKETS)]
     rows = [{"input": f"Repeat this number: {n}", "check": {"type": "substr", "value": n}} for n in numbers]
-    _write_missing(
-        folder, {CONFIG_NAMES[0]: _EXPORT_CONFIG, "numbers.jsonl": _lines(rows), ".gitignore": ".slmgate/\n"}
-    )
+    _write_missing(folder, {CONFIG_NAMES[0]: _EXPORT_CONFIG, "numbers.jsonl": _lines(rows)})
     config, broken = folder / CONFIG_NAMES[0], folder / "models/broken.gguf"
     sound = build("small", quantization="Q8_0", output=folder / "models/small.Q8_0.gguf", config=config)
     log.info("The demo now gives the export Llama 2's chat template, as a tool that guesses one would.")
@@ -132,7 +129,6 @@ def _project(config_parts: list[str], tickets: int) -> dict[str, str]:
         "ticket.schema.json": starter("ticket.schema.json"),
         "tickets.jsonl": _lines(make_tickets(tickets, seed=0)),
         "shots.jsonl": _lines([{key: shot[key] for key in ("input", "expected")} for shot in make_tickets(3, seed=1)]),
-        ".gitignore": _IGNORED,
     }
 
 

@@ -137,6 +137,7 @@ def export(
             "%d of %d rows are held out, and have scores but no text. --show-heldout adds it.", withheld, len(rows)
         )
     if output is not None:
+        load_config(config).refuse_overwriting(output)
         write_table(output, rows if Path(output).suffix.lower() == ".jsonl" else map(flattened, rows))
     return rows
 
@@ -202,7 +203,8 @@ def pack(*runs: str, output: str | Path, config: str | Path | None = None) -> Ru
         raise UsageError(
             f"Name at least one run, and a file that ends in {PACK_SUFFIX}. Packs are recognized by that suffix."
         )
-    with Store(load_config(config).store_folder) as store:
+    (settings := load_config(config)).refuse_overwriting(path)
+    with Store(settings.store_folder) as store:
         loaded = list({run.id: run for run in map(store.load_run, runs)}.values())
         packs.write_pack(loaded, path)
         if any(outcome.example.split == "heldout" for run in loaded for outcome in run.outcomes):

@@ -97,11 +97,13 @@ def sql(
     json: Json = False,
 ) -> None:
     """Query the store with read-only SQL."""
+    from slmgate.config.loading import load_config
     from slmgate.files.tables import write_table
     from slmgate.report.listings import show_query
 
     result = slmgate.sql(query, show_heldout=show_heldout, config=config)
     if output:
+        load_config(config).refuse_overwriting(output)
         write_table(output, result.rows)
     if json or not output:
         emit(result, json, show_query)

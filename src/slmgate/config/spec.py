@@ -8,8 +8,12 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from slmgate.config.device import DeviceSpec
 from slmgate.config.policy import Count, Fraction, Policy
+from slmgate.errors import UsageError
 from slmgate.records import Decoding, Split, VariantKind
 from slmgate.settings import Place
+
+LOCK_NAME = "slmgate.lock"
+PACK_NAME = "slmgate.baseline.slmpack"
 
 
 class CanarySpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -178,6 +182,14 @@ class Config(Struct, frozen=True, kw_only=True):
     @property
     def root(self) -> Path:
         return self.place.folder
+
+    def refuse_overwriting(self, output: str | Path, *inputs: str | Path) -> None:
+        """Raises if a command's `output` is a file that the project rests on, or one of the command's `inputs`."""
+        named = [LOCK_NAME, PACK_NAME, *(name for task in self.tasks.values() for name in (task.data, task.fewshot))]
+        named += [name for model in self.models.values() for name in (model.source, *model.training_data)]
+        own = [self.place.file, *(self.place.path(name) for name in named if name), *inputs]
+        if Path(output).is_file() and os.path.realpath(output) in map(os.path.realpath, filter(None, own)):
+            raise UsageError(f"{output} is an input of this project or command. Name another file, or delete it first.")
 
     @property
     def store_folder(self) -> Path:

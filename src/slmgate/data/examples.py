@@ -157,6 +157,8 @@ def _example(row: SourceRow, layout: _Layout, repeats: Counter[str], folder: Pat
     if images and part["input"] is None:
         part["input"] = ""
     written, expected = _input_and_answer(part, extra, layout.parts.get("input", "input"))
+    if layout.images and not any(values[key] for key in layout.images) and "<image>" in spelled(written):
+        raise ValueError("the input has an `<image>` mark, and the row lists no image.")
     asked = with_image_parts(written, images, folder)
     if images:
         extra = {key: value for key, value in extra.items() if key not in layout.images}

@@ -4,8 +4,7 @@ import base64
 import hashlib
 import os
 import re
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -27,13 +26,19 @@ from slmgate.files.images import (
     read_image,
     with_urls,
 )
-from slmgate.files.rows import SourceRow, column_name
+from slmgate.files.rows import column_name
 from slmgate.records import Example, Message
 
 IMAGE_KEYS = ("image", "images")
+_SAMPLE = 200
 _PLACEHOLDER = re.compile(r"\n?<image>\n?")
 _URL = re.compile(r"(https?|s3|gs|hf)://", re.IGNORECASE)
-_SUFFIX = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|heic|avif|pdf|svg)$", re.IGNORECASE)
+_PICTURES = "jpe?g|jfif|png|webp|gif|bmp|tiff?|heic|avif"
+_SUFFIX = re.compile(rf"\.({_PICTURES}|pdf|svg)$", re.IGNORECASE)
+_PICTURE_PATH = re.compile(rf"[^<>\n]{{1,1000}}\.({_PICTURES})", re.IGNORECASE)
+_TAGGED_PATH = re.compile(r"<img>(.+?)</img>")  # Qwen-VL's form
+_IMAGE_COLUMN = re.compile("image|img|photo|picture|screenshot", re.IGNORECASE)
+_FURTHER_IMAGE = re.compile(r"(image|img)_?\d+")
 # A data URL, or how the formats start in base64.
 _ENCODED = re.compile(r"data:[^,]*,|(?=/9j/|iVBORw0K|R0lGOD|UklGR|SUkqA|TU0AK|Qk[\w+/]{60})")
 
@@ -52,6 +57,35 @@ def _names_image(value: Any) -> bool:
     if isinstance(value, str):
         return bool(_ENCODED.match(value) or _URL.match(value) or _SUFFIX.search(value.strip()))
     return isinstance(value, dict) and bool(value.keys() & {"bytes", "path", "url", "src"} or name_of(value))
+
+
+def refuse_unread_images(name: str, examples: Sequence[Example], exempt: Collection[str]) -> None:
+    """Raises if a column that is not `exempt` holds images that the model would not get. `name` starts the message."""
+    for key in sorted({key for one in examples for key in one.extra if column_name(key) not in exempt}):
+        having = [example for example in examples if example.extra.get(key)]
+        is_named = bool(_IMAGE_COLUMN.search(key))
+        if not (is_named or 2 * sum(_is_picture(one.extra[key]) for one in having[:_SAMPLE]) > len(having[:_SAMPLE])):
+            continue
+        for example in having:
+            value = example.extra[key]
+            # Beside an image that is sent, a column such as `image_path` only says where it came from.
+            is_another = isinstance(value, dict) or _FURTHER_IMAGE.fullmatch(column_name(key))
+            if column_name(key) in IMAGE_KEYS or (listed_images(value) and (is_another or not image_key(example))):
+                raise DataError(
+                    f"{name}, example {example.id!r}: its `{key}` was not read as an image, so the model would "
+                    "answer without it. Give the path of an image file in a column `image` or `images`, and publish an "
+                    f"older dataset again. To leave it out on purpose, give the task `columns: {{ignore: [{key}]}}`."
+                )
+
+
+def _is_picture(cell: Any) -> bool:
+    """Whether a cell is plainly an image, whatever its column is called. Any address or PDF may be a mere source."""
+    written = _written(next(iter(as_list(cell)), None))
+    return isinstance(written, str) and bool(_PICTURE_PATH.fullmatch(written) or _is_encoded_picture(written))
+
+
+def _is_encoded_picture(written: str) -> bool:
+    return written.startswith("data:image/") or bool(re.match(r"(data:,)?(/9j/|iVBORw0K|R0lGOD|UklGR)", written))
 
 
 def with_image_parts(asked: str | list[Message], listed: list[Any], folder: Path) -> str | list[Message]:
@@ -173,67 +207,32 @@ def is_address(part: Any) -> bool:
 
 
 def hashes_in(row: Any, folder: Path) -> list[str]:
-    """The hash of each image in a row of training data, in any shape. A table's row is a list of cells."""
+    """The hash of each image in a row of any shape, whose paths start at `folder`. A table's row is a list of cells."""
     if isinstance(row, list):
         cells = (cell for cell in row if isinstance(cell, str))
         row = [*row, *({"image": cell} for cell in cells if " " not in cell or cell.startswith("["))]
-    return [_sha256(image, folder) for image in _images_at_any_depth(row)]
+    return [_sha256(image, folder) for image in _images_at_any_depth(row, folder)]
 
 
-def _images_at_any_depth(value: Any) -> Iterator[Any]:
-    if is_image(value):
+def _images_at_any_depth(value: Any, folder: Path, key: str = "") -> Iterator[Any]:
+    """Outside a column of images, a text counts only if there is such a file."""
+    if column_name(key) in (*IMAGE_KEYS, "file_name") and (listed := listed_images(value)):
+        yield from listed
+    elif is_image(value):
         yield from [value] if _written(value) else []
     elif isinstance(value, list):
         for inner in value:
-            yield from _images_at_any_depth(inner)
+            yield from _images_at_any_depth(inner, folder, key)
     elif isinstance(value, dict):
-        for key, inner in value.items():
-            is_column = column_name(key) in (*IMAGE_KEYS, "file_name")
-            yield from listed_images(inner) if is_column else _images_at_any_depth(inner)
-
-
-# Hugging Face's image folders
-
-_SPLITS = ("train", "validation", "valid", "val", "dev", "eval", "test")
-_SYSTEM_FILE = re.compile(r"\.|__MACOSX$|Thumbs\.db$|desktop\.ini$")
-
-
-def metadata_file(folder: Path) -> Path | None:
-    """The table of an image folder."""
-    return next(filter(Path.is_file, (folder / f"metadata.{kind}" for kind in ("jsonl", "csv", "parquet"))), None)
-
-
-def with_image_column(row: SourceRow) -> SourceRow:
-    """A row of that table. Its `text` is what the image says, unless the row has another gold."""
-    names = {"file_name": "image", "file_names": "images"}
-    if row.values.keys() <= {"id", "file_name", "text"}:
-        names["text"] = "expected"
-    return SourceRow(row.line, {names.get(key, key): value for key, value in row.values.items()}, row.typed, row.item)
-
-
-def is_image_folder(path: Path) -> bool:
-    """Whether a folder has such a table, or holds nothing but images."""
-    if metadata_file(path):
-        return True
-    files = _files_in(path)
-    first = next(files, None)
-    return first is not None and all(map(is_image_file, chain([first], files)))
-
-
-def image_rows(folder: Path) -> Iterator[SourceRow]:
-    """A row for each image in a folder without a table. Where there are several subfolders, each names a class."""
-    files = sorted(file.relative_to(folder) for file in _files_in(folder))
-    classes = {file.parent.name for file in files}
-    if splits := sorted({file.parts[0] for file in files if file.parts[0].lower() in _SPLITS}):
-        raise DataError(f"{folder} holds splits. Name one: {', '.join(str(folder / split) for split in splits)}.")
-    if len({len(file.parts) for file in files}) > 1:
-        raise DataError(f"{folder} has images at several depths. Put each image in a folder named after its class.")
-    for number, file in enumerate(files, 1):
-        gold = {"expected": file.parent.name} if len(classes) > 1 else {}
-        yield SourceRow(number, {"id": file.as_posix(), "image": str(folder.absolute() / file), **gold})
-
-
-def _files_in(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not _SYSTEM_FILE.match(name)]
-        yield from (Path(parent, name) for name in names if not _SYSTEM_FILE.match(name))
+        if isinstance(value.get("bytes"), str) and _is_picture(value):
+            yield value
+        else:
+            for name, inner in value.items():
+                yield from _images_at_any_depth(inner, folder, str(name))
+    elif isinstance(value, str):
+        if _is_encoded_picture(value):
+            yield value
+        else:
+            is_path = _IMAGE_COLUMN.search(key) or _PICTURE_PATH.fullmatch(value)
+            paths = [value] if is_path else _TAGGED_PATH.findall(value)
+            yield from (path for path in paths if os.path.isfile(folder / path))  # noqa: PTH113 (Path's can raise)

@@ -13,7 +13,7 @@ from slmgate.data.chat import gold_of
 from slmgate.data.columns import LOGGED_KEYS, USUAL, Columns, asking
 from slmgate.data.examples import SAMPLE_ID, read_examples
 from slmgate.data.hashing import content_hash
-from slmgate.data.images import image_rows, is_image_folder, metadata_file, with_image_column
+from slmgate.data.image_folders import image_rows, is_image_folder, metadata_file, with_image_column
 from slmgate.data.presentation import JSON_TYPES
 from slmgate.data.registry import Registry, released_at, to_row
 from slmgate.data.shapes import shaped, with_paths

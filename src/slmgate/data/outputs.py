@@ -1,7 +1,8 @@
 """Files of outputs, whichever tool wrote them, as rows of `{id, output}`."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from slmgate.files.rows import SourceRow, lookup, row_error
 Values = dict[str, Any]
 
 UNWRAPPED = "unwrapped_output"  # true in a row whose `output` held a message or a reply
-BY_INPUT = "found_by_input"  # true in a row that had no id
+BY_INPUT = "found_by_input"  # in a row that had no id: the id of the first row with its input
 
+_ANSWER_COLUMN = re.compile("output|respon|pred|generat|answer|completion|hypothes|reply", re.IGNORECASE)
 _PROMPTFOO_ERROR = 2  # its `failureReason` for a request that failed; 1 is a failed assertion
 
 
@@ -54,6 +56,16 @@ def with_output(row: SourceRow) -> SourceRow:
     return row if "output" in named else replace(row, values=row.values | {"output": answer})
 
 
+def rival_column(rows: Iterable[Mapping[str, Any]]) -> str | None:
+    """A column beside `output` that seems to hold other answers, by its name or because many of them are equal."""
+    same, other = Counter[str](), Counter[str]()
+    for row in rows:
+        for key, value in row.items():
+            if isinstance(value, str) and key not in ("id", "input"):
+                (same if value == row.get("output") else other)[key] += 1
+    return next((key for key in other if _ANSWER_COLUMN.search(key) or 4 * same[key] > other[key]), None)
+
+
 def _replied(reply: Replied) -> Values:
     generation = generation_of(reply)
     finish = {"finish_reason": generation.finish_reason} if reply.finish else {}
@@ -76,7 +88,7 @@ def with_ids(path: Path, rows: Iterable[SourceRow]) -> Iterator[SourceRow]:
         except (DataError, ValueError):
             cause = "recorded outputs need an `output`, and the `id` or the `input` of its example."
             raise row_error(path, row.line, f"{cause} The columns are: {', '.join(list(row.values)[:20])}.") from None
-        values = row.values | {"id": numbered_id(example.id, repeats), "input": example.input, BY_INPUT: True}
+        values = row.values | {"id": numbered_id(example.id, repeats), "input": example.input, BY_INPUT: example.id}
         yield replace(row, values=values)
 
 

@@ -19,7 +19,7 @@ from slmgate.errors import DataError
 from slmgate.files.rows import column_name, lookup
 from slmgate.heldout import is_revealed
 from slmgate.progress import log
-from slmgate.records import INCIDENT, Dataset, Example
+from slmgate.records import INCIDENT, Dataset, Example, digest
 from slmgate.results.datasets import Diff, Edit, Published
 from slmgate.settings import suggest
 
@@ -40,6 +40,7 @@ class Draft:
         """No new version is made if the content and notes equal those of the latest version."""
         notes = replace(self.notes, **{key: value for key, value in changed_notes.items() if value is not None})
         examples = _with_incidents(examples, self.previous)
+        examples = self._with_corrections(examples)
         examples = _with_splits(examples, self._released(), notes.heldout, notes.group)
         if notes.length_buckets:
             examples = [_with_length(example, notes.length_buckets) for example in examples]
@@ -67,6 +68,23 @@ class Draft:
             changed=len(diff.changed),
         )
 
+    def _with_corrections(self, examples: list[Example]) -> list[Example]:
+        """A file that still has a label from before its correction does not bring that label back."""
+        latest = {example.id: example for example in self.previous.examples}
+        behind = {
+            example.id: old
+            for example in examples
+            if (old := latest.get(example.id)) and example.label_version < old.label_version
+            if question_key(old) == question_key(example)
+        }
+        earlier = {(one.id, _label(one)) for one in self._released() if one.id in behind} if behind else set()
+        outdated = {e.id for e in examples if e.id in behind and (e.id, _label(e)) in earlier}
+        _warn(
+            "Corrected labels that are kept, though the file has the earlier ones (`data relabel` changes them)",
+            (e.id for e in examples if e.id in outdated and _label(e) != _label(behind[e.id])),
+        )
+        return [_labelled_as(behind[e.id], e) if e.id in outdated else e for e in examples]
+
     def _released(self) -> Iterator[Example]:
         """The examples of every version so far, oldest first."""
         for version in self.versions:
@@ -80,6 +98,17 @@ def as_incident(example: Example) -> Example:
 
 def is_labelled(example: Example) -> bool:
     return example.expected is not None or "check" in example.extra
+
+
+def _label(example: Example) -> str:
+    return digest([example.expected, example.extra.get("check")])
+
+
+def _labelled_as(corrected: Example, example: Example) -> Example:
+    check = {"check": corrected.extra["check"]} if "check" in corrected.extra else {}
+    return replace(
+        example, expected=corrected.expected, extra=example.extra | check, label_version=corrected.label_version
+    )
 
 
 def _with_incidents(examples: list[Example], previous: Dataset) -> list[Example]:
@@ -110,7 +139,8 @@ def _warn_of_slips(dataset: Dataset, previous: Dataset) -> None:
     examples = dataset.examples
     _warn("Examples with neither `expected` nor `check`", (e.id for e in examples if not is_labelled(e)))
     _warn(
-        "Corrected labels that this version undoes", (e.id for e in examples if e.label_version < before.get(e.id, 0))
+        "Corrected examples that the file gives a new label or input",
+        (e.id for e in examples if e.label_version < before.get(e.id, 0)),
     )
     _warn(
         "Incidents that stay held out (only a suite with that split checks them)",

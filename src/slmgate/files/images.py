@@ -72,7 +72,7 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def _checked_format(data: bytes) -> str:
-    from PIL import Image
+    from PIL import Image, ImageOps
 
     too_large = f"it has more than {MAX_IMAGE_PIXELS:,} pixels. Scale it down"
     try:
@@ -81,13 +81,15 @@ def _checked_format(data: bytes) -> str:
         is_too_large = image.width * image.height > MAX_IMAGE_PIXELS
         has_pages = kind != "jpeg" and getattr(image, "is_animated", False)
         if not is_too_large:
-            image.load()
+            ImageOps.exif_transpose(image).load()
     except Image.DecompressionBombError:
         raise ValueError(too_large) from None
     except Exception:  # A decoder can fail in any way on damaged bytes.
         raise ValueError(f"it is damaged, or in none of the formats {', '.join(_FORMATS)}") from None
     if is_too_large or has_pages:
         raise ValueError(too_large if is_too_large else "it has several pages or frames. Save each as an image")
+    if image.mode.partition(";")[0] in ("I", "F", "LAB"):  # Processors clip these to one colour.
+        raise ValueError("it has 16 or 32 bits for a channel, or Lab colours. Save it as 8-bit RGB or grey")
     return kind
 
 
@@ -186,7 +188,7 @@ def data_url(name: str) -> str:
     image = Image.open(io.BytesIO(data), formats=_FORMATS)
     if not name.endswith(kind) or image.getexif().get(_ORIENTATION, 1) != 1:
         upright, file = ImageOps.exif_transpose(image), io.BytesIO()
-        (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr", "F") else upright).save(file, kind, quality=95)
+        (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr") else upright).save(file, kind, quality=95)
         data = file.getvalue()
     return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from slmgate.config.loading import policy_for
-from slmgate.config.spec import ModelSpec
+from slmgate.config.spec import LOCK_NAME, ModelSpec
 from slmgate.errors import ConfigError, SlmgateError, UsageError
 from slmgate.ledger.files import read_json
 from slmgate.ledger.fingerprints import files_fingerprint, fingerprint, plain, promoted_runs
@@ -163,10 +163,6 @@ def _prompt_differs(model: Model, promoted: Model, task: Task) -> bool:
 
 def _note(level: Level, message: str) -> Reason:
     return Reason(level=level, rule="locked-baseline", message=message)
-
-
-LOCK_NAME = "slmgate.lock"
-PACK_NAME = "slmgate.baseline.slmpack"
 
 
 def read_lock(project: Workspace) -> Lock | None:

@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from slmgate.config.spec import LOCK_NAME, PACK_NAME
 from slmgate.errors import DataError, UsageError
 from slmgate.gating.past import UNTESTED
-from slmgate.ledger.baseline import LOCK_NAME, PACK_NAME, configured_mark, restore_runs
+from slmgate.ledger.baseline import configured_mark, restore_runs
 from slmgate.ledger.files import write_json
 from slmgate.ledger.fingerprints import files_fingerprint, own_options, promoted_score
 from slmgate.ledger.status import Candidate

@@ -151,6 +151,7 @@ class Candidate:
     def _of_unconfigured_work(self) -> Iterator[Requirement]:
         """A task with no labelled data in the config has the requirements that its latest decision had."""
         latest = self._logs if self.project.config.tasks else self._other_work()
+        yield from () if self.project.config.tasks else self._left_out_of(latest)
         for name, entry in latest.items():
             own = (one for one in entry.requirements if one.task == name and not one.discovered)
             yield from (
@@ -165,6 +166,19 @@ class Candidate:
                 for one in check.requirements(release)
                 if one.task == name
             )
+
+    def _left_out_of(self, gated: dict[str, Entry]) -> Iterator[Requirement]:
+        """Without a config, only the lock says what a release is tested on. Less data must not take its place."""
+        if not (self.lock and gated) or any(entry.tasks[name].traffic for name, entry in gated.items()):
+            return
+        promoted = [score for score in self.lock.scores if score.run in self.lock.runs]
+        if sum(entry.tasks[name].n for name, entry in gated.items()) < sum(score.n for score in promoted):
+            for score in (score for score in promoted if score.task not in gated):
+                message = (
+                    f"The baseline was promoted on the {score.n:,} examples of {score.task}, and this model was gated "
+                    "on fewer. Gate it on that data too, or waive this with `--check fair`."
+                )
+                yield Requirement(task=score.task, check=FAIR, message=message)
 
     def _item(self, requirement: Requirement, listed: list[Requirement]) -> Sourced:
         """The best of the latest evidence of each kind. Failures are added later."""

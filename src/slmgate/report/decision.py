@@ -103,6 +103,8 @@ def headline(decision: Decision) -> str:
         parts = [f"{candidate} may not replace {baseline}", shown]
     elif decision.decision == "inconclusive":
         parts = [f"The evidence does not show whether {candidate} may replace {baseline}", shown or bound]
+    elif any(reason.standing and not reason.waiver for reason in decision.reasons):
+        parts = [f"{candidate} passes what was tested here, but an earlier failure still bars its promotion", shown]
     elif any(reason.waiver for reason in decision.reasons):
         parts = [f"{candidate} passes against {baseline} only by waiver", shown or bound]
     elif shown or any(has_fallen(row) for row in decision.rows if row.critical or row.metric == SCORE):

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -413,11 +414,12 @@ def show_published(published: Published) -> None:
         _say("")
         _say(preview_text(published.preview) + "\n")
     if published.new:
-        _say(f"Commit {os.path.relpath(published.path)} with its .meta.json.")
+        _say(f"Commit the folder {os.path.relpath(Path(published.path).parent)}.")
     if published.ready_task:
         _say(f"It comes with its task: slmgate run MODEL --data {published.versioned_name}")
     elif published.new:
         _say(f"In a task: `data: {published.versioned_name}`, or `data: {published.name}` for the latest version.")
+        _say("The dataset has the usual names, so take the file's `id`, `input` and `expected` out of `columns`.")
 
 
 def show_catalog(catalog: Catalog) -> None:

@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -14,8 +14,11 @@ from msgspec.structs import replace
 
 from slmgate.backends.base import Answers, BackendSettings, Traits
 from slmgate.backends.served.settings import is_url
+from slmgate.config.spec import LOCK_NAME
 from slmgate.data.chat import generation_of, reply_in, text_of
-from slmgate.data.outputs import BY_INPUT, UNWRAPPED, output_rows, with_ids
+from slmgate.data.images import IMAGE_KEYS, hashes_in
+from slmgate.data.outputs import BY_INPUT, UNWRAPPED, output_rows, rival_column, with_ids
+from slmgate.data.versions import is_labelled
 from slmgate.errors import DataError
 from slmgate.files.digests import file_sha256
 from slmgate.files.images import images_in
@@ -38,7 +41,8 @@ class _Row(NamedTuple):
     generation: Generation
     input: Any
     unwrapped: bool
-    by_input: bool
+    by_input: str | None
+    images: Any
 
 
 class Replay:
@@ -74,7 +78,8 @@ class Recorded(Replay):
 
     def __init__(self, settings: BackendSettings, place: Place) -> None:
         self._path = place.path(settings.source)
-        self._lock = place.folder / "slmgate.lock"
+        self._lock = place.folder / LOCK_NAME
+        self._reviewed: set[str] = set()
 
     def identity(self) -> Identity:
         """The hash is the same in a clone with CRLF line ends, unless the lock holds the hash of the exact bytes."""
@@ -99,13 +104,37 @@ class Recorded(Replay):
         return row.generation if row else Generation.failure(f"{self._path.name} has no row with this id")
 
     def other_questions(self, task: str, examples: Sequence[Example], dataset: Sequence[Example]) -> dict[str, str]:
-        rows = [(example, row) for example in examples if (row := self._row(task, example.id)) and row.input]
-        doubtful = [(example, row) for example, row in rows if row.input != example.input]
+        if task not in self._reviewed:
+            self._refuse_second_runs(task, dataset)
+            texts = {e.id: row.generation.text for e in dataset if (row := self._row(task, e.id) or self._asking(e))}
+            rows = (row.values for row in output_rows(self._path, read_rows(self._path)))
+            _refuse_golds(str(self._path), texts, dataset, rows)
+            self._reviewed.add(task)
+        found = [(example, row) for example in examples if (row := self._row(task, example.id))]
+        doubtful = [(example, row) for example, row in found if row.input and row.input != example.input]
         questions = Questions(dataset if doubtful else ())
+        others = [(example, row) for example, row in doubtful if not questions.matches(example, row.input)]
+        others += [(e, row) for e, row in found if _shows_others(e, row.input, row.images, self._path.parent)]
         cause = "its output in {}, line {}, is for another input than the dataset's"
-        return {
-            e.id: cause.format(self._path.name, row.line) for e, row in doubtful if not questions.matches(e, row.input)
-        }
+        return {example.id: cause.format(self._path.name, row.line) for example, row in others}
+
+    def _asking(self, example: Example) -> _Row | None:
+        return self._by_variable.get(example.input if isinstance(example.input, str) else text_of(example.input[-1]))
+
+    def _refuse_second_runs(self, task: str, dataset: Sequence[Example]) -> None:
+        """A script that appends leaves the old run first. Only a log of traffic may repeat some inputs by itself."""
+        ids = {example.id for example in dataset}
+        spare = [
+            (row, first)
+            for (own_task, name), row in self._rows.items()
+            if own_task in (task, "") and name not in ids and row.by_input in ids
+            if (first := self._rows.get((own_task, row.by_input)))
+        ]
+        is_log = not any(map(is_labelled, dataset)) and len({row.by_input for row, _ in spare}) < 0.9 * len(ids)
+        for row, first in () if is_log else spare:
+            if row.generation != first.generation:
+                cause = f"the input of line {first.line} is repeated with another output. Keep one run in a file."
+                raise row_error(self._path, row.line, cause)
 
     def close(self) -> None:
         self.__dict__.pop("_rows", None)
@@ -120,7 +149,8 @@ class Recorded(Replay):
         for source in with_ids(self._path, output_rows(self._path, read_rows(self._path))):
             values = {key.strip().lower(): value for key, value in source.values.items()}
             asked = next((values[key] for key in _INPUT_KEYS if values.get(key)), None)
-            row = _Row(source.line, _generation(values), asked, UNWRAPPED in values, BY_INPUT in values)
+            images = next(filter(None, map(values.get, IMAGE_KEYS)), None)
+            row = _Row(source.line, _generation(values), asked, UNWRAPPED in values, values.get(BY_INPUT), images)
             if rows.setdefault((str(values.get("task") or ""), str(values["id"])), row).generation != row.generation:
                 hint = " Save one prompt and one provider to a file." if "promptidx" in values else ""
                 raise row_error(self._path, source.line, f"id {values['id']!r} is repeated with another output.{hint}")
@@ -139,6 +169,31 @@ class Recorded(Replay):
             elif row.by_input and not images_in(row.input):
                 found[text_of(row.input[-1]) if isinstance(row.input, list) else row.input].append(row)
         return {text: rows[0] for text, rows in found.items() if len(rows) == 1}
+
+
+def _shows_others(example: Example, asked: Any, images: Any, folder: Path) -> bool:
+    """Whether a row names other images than the example has. Those that cannot be read here say nothing."""
+    if not (own := images_in(example.input)):
+        return False
+    try:
+        shown = hashes_in({"input": from_json(asked), "images": images}, folder)
+    except ValueError:
+        return False
+    return bool(shown) and not {name.partition(".")[0] for name in own} <= set(shown)
+
+
+def _refuse_golds(
+    name: str, outputs: Mapping[str, str], examples: Sequence[Example], rows: Iterable[Mapping[str, Any]]
+) -> None:
+    """A test file with a column added keeps its gold in `output`, and would get a full score."""
+    are_golds = all(
+        outputs[e.id].strip() == as_generation(e.expected).text.strip() for e in examples if e.id in outputs
+    )
+    if outputs and are_golds and (key := rival_column(rows)):
+        raise DataError(
+            f"{name}: every output is the gold, and the column {key!r} holds something else. If that is the model's "
+            "answer, remove the gold's column and rename that one to `output`. Otherwise, remove it."
+        )
 
 
 def _lf_sha256(path: Path) -> str:
@@ -344,6 +399,9 @@ def _by_row(rows: Sequence[Mapping[str, Any]], examples: Sequence[Example]) -> d
         found = _by_position(rows, examples)
     questions = Questions(examples)
     for example in examples:
-        if example.id in found and not questions.matches(example, found[example.id].get("input")):
+        row = found.get(example.id, {})
+        asked, images = row.get("input"), next(filter(None, map(row.get, IMAGE_KEYS)), None)
+        if not questions.matches(example, asked) or _shows_others(example, asked, images, Path()):
             raise DataError(f"The output for the example {example.id!r} was made for another input.")
+    _refuse_golds("The rows", {id: as_generation(row["output"]).text for id, row in found.items()}, examples, rows)
     return {id: row["output"] for id, row in found.items()}

@@ -10,8 +10,9 @@ import msgspec
 from slmgate.config.spec import Config, TaskSpec
 from slmgate.data.chat import TEMPLATE_TOKEN, text_of
 from slmgate.data.columns import CALL, LOGGED_KEYS, PART_OF, RAW_INPUT, asking, gold_candidates, shown_row, texts_in
-from slmgate.data.images import IMAGE_KEYS, listed_images
+from slmgate.data.images import image_key, refuse_unread_images
 from slmgate.data.options import PASSAGE_KEYS, has_too_many_options, option_columns, options_of
+from slmgate.data.presentation import input_text
 from slmgate.data.shapes import CHOSEN_KEYS, REJECTED_KEYS, TAG_KEYS
 from slmgate.data.variants import VARIANT, source_id
 from slmgate.data.versions import is_labelled
@@ -80,7 +81,7 @@ def _first_shown(examples: Sequence[Example]) -> Example:
 def _refuse_lost_parts(task: Task, unused: list[str]) -> None:
     """A question without its passage or its options is another question."""
     exempt = _exempt(task)
-    _refuse_unread_images(task, exempt)
+    refuse_blind(task)
     for example in task.examples if not task.own_prompt else ():
         if example.extra and has_too_many_options(example):
             [key, *_] = option_columns(tuple(example.extra))
@@ -103,18 +104,9 @@ def _refuse_lost_parts(task: Task, unused: list[str]) -> None:
             )
 
 
-def _refuse_unread_images(task: Task, exempt: set[str]) -> None:
-    """Beside an image that is sent, a column such as `image_path` only says where it came from."""
-    keys = {key for example in task.examples for key in example.extra}
-    for key in sorted(key for key in keys if re.search("image|img", key.lower()) and column_name(key) not in exempt):
-        for example in (example for example in task.examples if example.extra.get(key)):
-            value, is_blind = example.extra[key], not images_in(example.input)
-            if column_name(key) in IMAGE_KEYS or (listed_images(value) and (is_blind or isinstance(value, dict))):
-                raise DataError(
-                    f"{task.name}, example {example.id!r}: its `{key}` was not read as an image, so the model would "
-                    "answer without it. Give the path of an image file in a column `image` or `images`, and publish an "
-                    f"older dataset again. To leave it out on purpose, set `columns: {{ignore: [{key}]}}`."
-                )
+def refuse_blind(task: Task) -> None:
+    """Raises if a column of the `task`'s examples holds images that the model would not get."""
+    refuse_unread_images(task.name, task.examples, _exempt(task))
 
 
 def review_dataset(config: Config, dataset: Dataset) -> Preview | None:
@@ -202,12 +194,19 @@ def _warnings(task: Task) -> Iterator[str]:
             yield f"the column `{name}` is not sent, but examples that differ in it have different golds. {fix}"
     if any(isinstance(example.input, str) and TEMPLATE_TOKEN.search(example.input) for example in examples[:_SAMPLE]):
         yield "its inputs hold a chat template's tokens, so a template is applied twice. Write them as `messages`."
+    if blind := _lacking_an_image(examples):
+        yield f"examples without an image that ask what others ask about theirs: {len(blind):,}, such as {blind[0]!r}."
     with_tools = [example for example in examples if example.extra.get("tools")]
     if with_tools and chooses_scorer and all(example.expected == [] for example in with_tools):
         yield "no example expects a tool call, so a model that never makes one gets a full score."
     golds = Counter(str(example.expected) for example in examples if example.extra and options_of(example))
     if len(golds) == 1 and golds.total() >= _ENOUGH_TO_TELL and len(gold := next(iter(golds))) == 1:
         yield f"every right answer is {gold}, so a model that always says {gold} gets a full score."
+
+
+def _lacking_an_image(examples: list[Example]) -> list[str]:
+    asked = {input_text(example) for example in examples if image_key(example)}
+    return [one.id for one in examples if not image_key(one) and input_text(one) in asked] if asked else []
 
 
 def _unused_columns(task: Task) -> list[str]:

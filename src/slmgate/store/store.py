@@ -120,7 +120,10 @@ class Store:
 
     @_explained
     def _open(self) -> None:
+        is_ours = self.folder.name == ".slmgate" or not self.folder.exists()
         self.folder.mkdir(parents=True, exist_ok=True)
+        if is_ours and not (ignored := self.folder / ".gitignore").exists():
+            ignored.write_text("*\n")  # It holds held-out examples and traffic.
         self.db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
         # With a write-ahead log, this survives a crash of slmgate. A power cut can lose only the newest outputs.
         self.db.execute("PRAGMA synchronous = NORMAL")

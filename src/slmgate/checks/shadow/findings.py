@@ -1,5 +1,6 @@
 """What only a shadow can find wrong with its comparison. The checks find the rest."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from slmgate.checks.shadow.tally import Tally
 from slmgate.ledger.fingerprints import LOGGED
-from slmgate.records import OVERALL, SCORE
+from slmgate.records import OVERALL, SCORE, as_text
 from slmgate.results.decision import Level, Reason
 from slmgate.wording import count, points, subject
 
 _DOMINANT_SHARE = 0.25
 _NEARLY_ALL = 0.9
+_A_FEW, _A_FEW_OF_MANY = 3, 0.05
 _TOO_MANY_ALIKE = 20  # This many identical inputs or labels are not a coincidence.
 
 
@@ -54,16 +56,24 @@ def _unanswered(tally: Tally) -> Iterator[Reason]:
 def _idle_labels(tally: Tally) -> Iterator[Reason]:
     """Labels in another spelling than the answers would turn every loss into a tie."""
     visit = tally.visit
-    labelled = [(number, gain) for number, gain in visit.gains.items() if gain.labelled]
-    if len(labelled) >= _TOO_MANY_ALIKE and all(
-        gain.scores == (0, 0) and gain.expected is not None for _, gain in labelled
-    ):
-        number, gain = labelled[0]
-        message = (
-            f"none of the {len(labelled):,} labels matches either model's answer. The first is {gain.expected!r}, for "
-            f"{tally.work.task.examples[number].id!r}. Write them as the scorer reads them, or mark `neither`."
-        )
-        yield _reason(tally, "inconclusive", "not-evaluated", message)
+    labelled = {number: gain for number, gain in visit.gains.items() if gain.labelled}
+    idle = [number for number, gain in labelled.items() if gain.scores == (0, 0) and gain.by_gold]
+    alike = [n for n in idle if _letters(labelled[n].expected) == _letters(visit.replies[n][0].generation.text)]
+    if len(alike) >= max(_A_FEW, _A_FEW_OF_MANY * len(labelled)):
+        odd, fault = alike, "differ from the baseline's answer only in case, spacing or punctuation"
+    elif len(idle) >= max(_TOO_MANY_ALIKE, _NEARLY_ALL * len(labelled)):
+        odd, fault = idle, "match neither model's answer"
+    else:
+        return
+    message = (
+        f"{len(odd):,} of the {len(labelled):,} labels {fault}. The first is {labelled[odd[0]].expected!r}, for "
+        f"{tally.work.task.examples[odd[0]].id!r}. Write them as the scorer reads them, or mark `neither`."
+    )
+    yield _reason(tally, "inconclusive", "not-evaluated", message)
+
+
+def _letters(value: Any) -> str:
+    return re.sub(r"[\W_]", "", as_text(value).casefold())
 
 
 def _misread_log(tally: Tally) -> Iterator[Reason]:

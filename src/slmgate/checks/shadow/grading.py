@@ -33,7 +33,8 @@ class GradedAnswer(NamedTuple):
 class Gain(NamedTuple):
     """For each metric, the least and the most that the candidate can have gained on one input.
 
-    `scores` are the baseline's and the candidate's, once a label has settled a disagreement.
+    `scores` are the baseline's and the candidate's, once a label has settled a disagreement. They are `by_gold` if
+    nobody marked the answers.
     """
 
     ranges: list[Range]
@@ -41,6 +42,7 @@ class Gain(NamedTuple):
     skipped: bool = False
     open: bool = False
     expected: Any = None
+    by_gold: bool = False
 
     @property
     def labelled(self) -> bool:
@@ -107,7 +109,7 @@ class Grader:
         before, after = (self._merits(example, side, gold, marks) for side in sides)
         ranges = [self._difference(metric, old, new, before[metric], after[metric]) for metric in self.metrics]
         if ranges[0][0] == ranges[0][1]:
-            return Gain(ranges, (before[SCORE][0], after[SCORE][0]), expected=gold)
+            return Gain(ranges, (before[SCORE][0], after[SCORE][0]), expected=gold, by_gold=not marks)
         is_skipped = all(side.form in skipped for side in sides if side.answer)
         return Gain(ranges, skipped=is_skipped, open=not is_skipped)
 

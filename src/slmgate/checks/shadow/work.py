@@ -17,6 +17,7 @@ from slmgate.config.policy import Policy, matches
 from slmgate.config.spec import TaskSpec
 from slmgate.data.columns import Columns
 from slmgate.data.hashing import content_hash
+from slmgate.data.images import image_key
 from slmgate.data.selection import question_key
 from slmgate.errors import DataError, SlmgateError, UsageError
 from slmgate.files.rows import Reading
@@ -30,6 +31,7 @@ from slmgate.records import Dataset, Example, Prompting
 from slmgate.results.decision import Reason
 from slmgate.results.shadow import Setup
 from slmgate.runs.model import Model
+from slmgate.runs.review import refuse_blind
 from slmgate.runs.tasks import Task, build_task, prepare_tasks, with_options
 from slmgate.runs.workspace import Workspace
 from slmgate.scorers.loading import default_type
@@ -95,6 +97,7 @@ def prepare(project: Workspace, setup: Setup, candidate: Model, baseline: Model 
     baseline = baseline or logged_model(project, traffic)
     dataset = Dataset(path.name, None, content_hash(traffic.examples), traffic.examples)
     task = build_task(project.config, name, spec, dataset, "all", None)
+    refuse_blind(task)
     grader = Grader(task, policy, labelled.dataset.examples if labelled else ())
     # Few-shot examples are checked against the labelled data. In traffic, they may well come up again.
     promptings = {m: m.prompting(labelled or task) for m in (baseline, candidate)}
@@ -134,8 +137,8 @@ def _without_heldout(
     for other in project.config.tasks.keys() - {name}:
         with suppress(SlmgateError):
             tasks.append(whole_task(project, other))
-    heldout = {question_key(one) for task in tasks for one in task.dataset.examples if one.split == "heldout"}
-    kept = [row for row in rows if question_key(row) not in heldout] if heldout else rows
+    heldout = {_known_by(one) for task in tasks for one in task.dataset.examples if one.split == "heldout"}
+    kept = [row for row in rows if _known_by(row) not in heldout] if heldout else rows
     if not kept:
         raise DataError(
             "Every row of the log is a held-out question. Gate on those with `slmgate gate --split heldout`."
@@ -146,6 +149,10 @@ def _without_heldout(
         )
         notes.append(Reason(level="note", rule="left-out", task=name, message=message))
     return kept
+
+
+def _known_by(example: Example) -> str:
+    return image_key(example) or question_key(example)
 
 
 def _task(project: Workspace, setup: Setup) -> tuple[str, TaskSpec, Task | None]:
