@@ -82,6 +82,9 @@ def test_tables_folders_and_values_are_read(project, kind):
         ("cut.png", "it is damaged"),
         ("huge.png", "more than 64,000,000 pixels"),
         ("pages.tiff", "several pages"),
+        ("deep.png", "16 or 32 bits"),
+        ("exif.png", "it is damaged"),
+        ([], "has an `<image>` mark, and the row lists no image"),
         ("http://127.0.0.1:9/a.png?key=secret", r"a\.png' cannot be used: slmgate fetches no URL"),
         ("data:image/png;base64,AAAA", "the image in this row cannot be used: it is damaged"),
         ([URL, URL], "places for 1 images, and the row lists 2"),
@@ -90,6 +93,8 @@ def test_tables_folders_and_values_are_read(project, kind):
 def test_a_bad_image_names_its_row_before_any_inference(project, jsonl, image, cause):
     (project / "cut.png").write_bytes(picture("red", size=(99, 99))[:-40])
     Image.new("L", (2, 2)).save("pages.tiff", save_all=True, append_images=[Image.new("L", (2, 2))])
+    Image.new("I;16", (2, 2), 30_000).save("deep.png")
+    Image.new("L", (2, 2)).save("exif.png", exif=b"Exif\0\0not a TIFF header")
     if image == "huge.png":
         Image.new("1", (8001, 8000)).save(image)
     jsonl("rows.jsonl", [{"input": "<image>?", "image": one, "expected": "7"} for one in (URL, image)])
@@ -123,7 +128,12 @@ def test_a_photo_is_turned_upright_and_the_prompt_stands_beside_it(project, json
 
 
 def test_a_column_that_is_no_image_is_never_dropped_silently(jsonl, configure):
-    for key, value in {"image": "nginx:1", "image_path": "a.png"}.items():
+    for key, value in {
+        "image": "nginx:1",
+        "image_path": "a.png",
+        "scan": "a.png",
+        "jpg": {"bytes": encoded(RED)},
+    }.items():
         with pytest.raises(DataError, match=f"its `{key}` was not read as an image"):
             slmgate.run(lambda messages: "no", data=[{"input": "Is it old?", key: value, "expected": "no"}])
     jsonl("rows.jsonl", [{"input": "Is it old?", "image": "gone.png", "expected": "no"}])
@@ -325,3 +335,77 @@ def test_losses_are_explained_by_the_shape_of_the_upright_image(project, jsonl):
     examples = load_examples(jsonl("rows.jsonl", [{"input": "What?", "image": f"{n}.jpg"} for n in range(40)]))
     group = find_group(examples, [n % 4 == 0 for n in range(40)])
     assert (group.description, group.lost, group.size) == ("an image more than 2 times as high as it is wide", 10, 10)
+
+
+def test_an_address_or_a_document_is_no_image_and_a_second_image_is_one():
+    row = {"input": "What?", "expected": "7", "url": "https://example.com/a", "from": "a.pdf"}
+    assert slmgate.run(lambda messages: "7", data=[row]).runs[0].metrics["score"] == 1
+    with pytest.raises(DataError, match="its `image_2` was not read"):
+        slmgate.run(redness, data=[row | {"image": URL, "image_2": URL}])
+
+
+def test_a_log_whose_images_would_not_be_sent_is_refused(jsonl):
+    log = jsonl("log.jsonl", [{"input": f"Order {n}?", "image_path": f"{n}.png"} for n in range(50)])
+    with pytest.raises(DataError, match="its `image_path` was not read"):
+        slmgate.shadow(looking(), looking(str), traffic=log)
+    with pytest.raises(DataError, match="its `image_path` was not read"):
+        slmgate.data_sample(log, output="sample.csv")
+
+
+def test_a_missing_cell_of_an_image_is_pointed_out(project, caplog):
+    first, second = shades(project, 2)
+    slmgate.run(lambda messages: "0", data=[first, second | {"id": "gap", "image": ""}])
+    assert "ask what others ask about theirs: 1, such as 'gap'" in caplog.text
+
+
+def test_an_output_for_another_image_gets_no_score(project, jsonl):
+    rows = [row | {"id": row["expected"]} for row in shades(project, 3)]
+    shown = ("pictures/0.png", "pictures/0.png", "/elsewhere/2.png")
+    made = [row | {"image": image, "output": row["id"]} for row, image in zip(rows, shown, strict=True)]
+    found = outcomes(slmgate.run(jsonl("made.jsonl", made), data=jsonl("rows.jsonl", rows)))
+    assert {one.example.id: one.scores.get("score") for one in found} == {"0": 1, "1": None, "2": 1}
+    with pytest.raises(DataError, match="'1' was made for another input"):
+        slmgate.run(made, data="rows.jsonl")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"image_path": "bare"},
+        {"image": "bare"},
+        {"scan": "a.png"},
+        {"jpg": {"bytes": encoded(RED)}},
+        {"q": "<img>a.png</img>?"},
+    ],
+)
+def test_overlap_finds_an_image_in_any_column(project, jsonl, row):
+    for name in ("bare", "a.png"):
+        (project / name).write_bytes(RED)
+    test = jsonl("test.jsonl", [{"id": "red", "input": "What?", "image": URL, "expected": "7"}])
+    assert [one.id for one in slmgate.overlap(jsonl("train.jsonl", [row]), against=[test]).flagged] == ["red"]
+
+
+def test_a_shadow_leaves_out_a_held_out_image_under_any_question(project, jsonl, configure):
+    rows = shades(project)
+    heldout = slmgate.data_add(jsonl("rows.jsonl", rows), name="shades", heldout=0.5).heldout
+    configure(tasks={"t": {"data": "shades"}})
+    log = jsonl("log.jsonl", [{"input": "Red?", "image": row["image"]} for row in rows])
+    reasons = slmgate.shadow(looking(), looking(str), traffic=log).reasons
+    assert any(f"{heldout} rows of the log were left out" in reason.message for reason in reasons)
+
+
+def test_a_folder_of_classes_as_people_keep_it(project):
+    for folder in ("set/valid", "elsewhere"):
+        (project / folder).mkdir(parents=True)
+        (project / folder / "a.jfif").write_bytes(picture("red", "JPEG"))
+    (project / "set/invalid").symlink_to(project / "elsewhere")
+    (project / "set/README.md").touch()
+    assert [one.expected for one in load_examples(project / "set")] == ["invalid", "valid"]
+    (project / "set/valid/notes.txt").touch()
+    with pytest.raises(DataError, match=r"notes\.txt is not an image"):
+        load_examples(project / "set")
+    for folder in ("deep/good/camera1", "deep/dented/camera2"):
+        (project / folder).mkdir(parents=True)
+        (project / folder / "a.png").write_bytes(RED)
+    with pytest.raises(DataError, match="at several depths"):
+        load_examples(project / "deep")

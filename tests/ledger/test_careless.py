@@ -2,13 +2,15 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from support.server import Server, prompt_of
 
 import slmgate
-from slmgate.errors import UsageError
+from slmgate.errors import DataError, UsageError
+from slmgate.results.base import write_report
 
 LOOSE = {"baseline": "prod", "max_drop": 0.9}
 
@@ -226,3 +228,61 @@ def test_a_shortened_gate_of_format_1_allows_no_promotion(project):
         gated |= {"run": slmgate.run("new", task=task, limit=2).runs[0].id, "n": 2}
     file.write_text(json.dumps(record))
     refused("new", "open +orders: drop, score, overall")
+
+
+@pytest.mark.parametrize("column", ["model_response", "v7"])
+def test_a_gold_in_the_column_output_is_not_the_model_s_answer(team, jsonl, column):
+    rows = [{"id": f"e{n}", "output": "yes", column: "no" if n % 3 else "yes", "model": "v7"} for n in range(240)]
+    for outputs in (jsonl("added.jsonl", rows), rows):
+        with pytest.raises(DataError, match=f"every output is the gold, and the column '{column}'"):
+            slmgate.gate(outputs)
+
+
+def test_a_run_that_was_appended_to_an_older_one_is_refused(jsonl):
+    data = jsonl("rows.jsonl", [{"input": text, "expected": "yes"} for text in ("a", "a", "b")])
+    old = [{"input": text, "output": output} for text, output in (("a", "yes"), ("a", "no"), ("b", "yes"))]
+    assert slmgate.run(jsonl("old.jsonl", old), data=data).runs[0].metrics["score"] == pytest.approx(2 / 3)
+    with pytest.raises(DataError, match="line 4: the input of line 3 is repeated with another output"):
+        slmgate.run(jsonl("both.jsonl", [*old, {"input": "b", "output": "no"}]), data=data)
+
+
+def test_without_a_config_less_data_does_not_replace_what_the_baseline_was_promoted_on(team, project, jsonl):
+    (project / "slmgate.yaml").unlink()
+    slmgate.gate("good.jsonl", baseline="prod.jsonl", data="data.jsonl")
+    slmgate.promote("good.jsonl")
+    team.record("next", [239])
+    assert slmgate.gate("next.jsonl", data=jsonl("few.jsonl", team.examples[:150])).passed
+    refused("next.jsonl", "data: fair")
+    slmgate.waive("next.jsonl", check="fair", reason="The others are retired.", by="release team")
+    assert slmgate.status("next.jsonl").ready
+
+
+def test_a_gate_that_does_not_test_an_earlier_failure_does_not_say_that_the_model_may_ship(team, project, jsonl):
+    jsonl("other.jsonl", team.examples[60:])
+    team.write(tasks={"t": {"data": "data.jsonl"}, "other": {"data": "other.jsonl"}})
+    assert not slmgate.gate("bad", task="t").passed
+    slmgate.gate("bad", task="other").save("report.md")
+    assert "an earlier failure still bars its promotion" in (project / "report.md").read_text()
+
+
+def test_no_output_overwrites_what_the_project_reads(team, project, jsonl):
+    decision = slmgate.gate("good")
+    slmgate.promote("good")
+    run, train = decision.candidate.runs[0], jsonl("train.jsonl", team.examples[:1])
+    before = {file: file.read_bytes() for file in project.glob("*") if file.is_file()}
+    for write in (
+        lambda: slmgate.export(run, output="data.jsonl"),
+        lambda: slmgate.export(run, output=project / "prod.jsonl"),
+        lambda: slmgate.pack(run, output="slmgate.baseline.slmpack"),
+        lambda: slmgate.overlap(train, clean="data.jsonl"),
+        lambda: write_report(Path("slmgate.yaml"), "# BLOCK"),
+    ):
+        with pytest.raises(UsageError, match="Name another file"):
+            write()
+    assert before == {file: file.read_bytes() for file in before}
+
+
+def test_git_ignores_the_store(team):
+    slmgate.gate("good")
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    assert ".slmgate" not in subprocess.check_output(["git", "add", "--all", "--dry-run"], text=True)

@@ -139,7 +139,7 @@ def _warn_of_slips(dataset: Dataset, previous: Dataset) -> None:
     examples = dataset.examples
     _warn("Examples with neither `expected` nor `check`", (e.id for e in examples if not is_labelled(e)))
     _warn(
-        "Corrected examples that the file gives a new label or input",
+        "Corrected examples that this file changes",
         (e.id for e in examples if e.label_version < before.get(e.id, 0)),
     )
     _warn(

@@ -181,7 +181,7 @@ def _passed_early(decision: Decision) -> bool:
 
 def _bound(decision: Decision) -> str:
     widest = _widest(decision)
-    if widest is None or decision.open_drop is None or decision.open_drop == 1:
+    if widest is None or decision.open_drop is None or decision.open_drop == 1 or _is_misread(decision):
         return "no drop is ruled out"
     if _passed_early(decision) and decision.proven:
         return "a drop beyond the tolerance is ruled out"
@@ -192,10 +192,18 @@ def _bound(decision: Decision) -> str:
     return f"a drop of up to {drop} remains possible{where}"
 
 
+def _is_misread(decision: Decision) -> bool:
+    """Whether a shadow's intervals rest on answers or labels that the scorer could not read."""
+    return decision.shadow is not None and any(
+        (reason.rule, reason.level) == ("not-evaluated", "inconclusive") and reason.slice in (None, OVERALL)
+        for reason in decision.reasons
+    )
+
+
 def _proved(decision: Decision) -> str:
     """What the intervals say of the overall scores, and of the critical row that says least."""
     overall = [row for row in decision.rows if leads(row) and row.critical]
-    if not overall:
+    if not overall or _is_misread(decision):
         return "Nothing about the score."
     if decision.stopped == "early" or _passed_early(decision):
         found = "showed" if decision.stopped else "ruled out"

@@ -1,6 +1,7 @@
 """What every result can do. Whatever renders one is declared in the entry-point group `slmgate.reports`."""
 
 import os
+import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -17,20 +18,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
 
 _LONGEST_VALUE = 40
-_NEVER_A_REPORT = (
-    ".jsonl",
-    ".csv",
-    ".tsv",
-    ".xlsx",
-    ".parquet",
-    ".gz",
-    ".yaml",
-    ".yml",
-    ".lock",
-    ".slmpack",
-    ".gguf",
-    ".py",
-)
+_NEVER_A_REPORT = re.compile(r"\.(jsonl|[ct]sv|xlsx|parquet|gz|ya?ml|lock|slmpack|gguf|py)")
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -127,7 +115,7 @@ def rendered(result: Result, path: Path) -> str:
 def write_report(path: Path, text: str) -> None:
     """Writes in place, since the path may be a job summary or a pipe that another program holds open."""
     suffix = path.suffix.lower()
-    if path.is_file() and (suffix in _NEVER_A_REPORT or (suffix == ".json" and not text.startswith("{"))):
+    if path.is_file() and (_NEVER_A_REPORT.fullmatch(suffix) or (suffix == ".json" and not text.startswith("{"))):
         raise UsageError(f"{path} exists, and its name is not that of such a report. Name another file.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

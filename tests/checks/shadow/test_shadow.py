@@ -167,8 +167,13 @@ def test_two_models_that_give_no_answer_do_not_pass(traffic, run):
     assert rules(run("new", scorer="number")) == {"not-evaluated"}
 
 
-def test_labels_in_another_spelling_do_not_turn_losses_into_ties(traffic, finish):
-    assert "not-evaluated" in rules(finish("worse", gold=lambda id: "YES")[0], "inconclusive")
+@pytest.mark.parametrize(("spelling", "every"), [("YES", 1000), ("YES", 2), ("correct", 23)])
+def test_labels_in_another_spelling_do_not_turn_losses_into_ties(traffic, finish, project, spelling, every):
+    traffic.model("worse", lambda n: n % 8 == 1)
+    decision, _ = finish("worse", gold=lambda id: spelling if int(id[1:]) // 8 % every else "yes")
+    assert "not-evaluated" in rules(decision, "inconclusive")
+    decision.save("report.md")
+    assert "Nothing about the score" in (project / "report.md").read_text()
 
 
 def test_the_logs_own_answers_are_the_baseline(traffic, finish, jsonl):
