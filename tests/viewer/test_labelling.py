@@ -124,7 +124,8 @@ def test_a_long_item_is_shown_whole_and_its_label_outlives_a_restart(project, js
         expect(page.locator("#progress")).to_have_text("0 labelled, 2 to go")
 
 
-def test_the_labeller_sees_the_image_of_a_sample_and_of_a_shadow(project, jsonl, serve, fetch):
+def test_the_labeller_sees_the_image_of_a_sample_and_of_a_shadow(project, jsonl, configure, serve, fetch):
+    configure(tasks={"t": {"data": "log.jsonl", "prompt": "Read it. {{ input }}", "scorers": ["exact"]}})
     Image.new("RGB", (4, 4)).save("receipt.png")
     log = jsonl("log.jsonl", [{"id": "r", "input": "Total?", "image": "receipt.png", "output": "5"}])
     slmgate.data_sample(log, output="sample.csv")
@@ -132,7 +133,7 @@ def test_the_labeller_sees_the_image_of_a_sample_and_of_a_shadow(project, jsonl,
     url = serve(sheets=[project / "sample.csv"])
     for queue in ("sheet-0", f"{decision.id}&item=r"):
         text = fetch(f"{url}label?queue={queue}")[1]
-        assert 'user: Total?\n<img src="data:image/png;base64,' in text
+        assert 'Total?\n<img src="data:image/png;base64,' in text and text.count("<img ") == 1
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def known(source: Path | bytes) -> str:
     """The name of an image in a file or in memory. Raises ValueError, with the cause, for one that cannot be used."""
     data = bytes_of(source)
     sha256 = hashlib.sha256(data).hexdigest()
-    name = f"{sha256}.{remembered(['image', sha256], str, lambda: _checked_format(data))}"
+    name = f"{sha256}.{remembered(['image format', sha256], str, lambda: _checked_format(data))}"
     if isinstance(source, Path):
         _files[name] = source.absolute()
     else:

@@ -43,7 +43,10 @@ def screen(visit: Visit, problem: str = "") -> Page:
     if item and len(answers) == 2:
         answers = dict(zip(answers, mark_differences(*item.answers.values()), strict=True))
     values = {"title": queue.title, "item": item, "answers": answers, "progress": progress, "problem": problem}
-    given = {title: _parts(value) for title, value in item.given.items()} if item else {}
+    given: dict[str, list[tuple[str, str]]] = {}
+    for title, value in item.given.items() if item else ():
+        shown = {part for parts in given.values() for part in parts if part[0] == "image"}
+        given[title] = [part for part in _parts(value) if part not in shown]
     return Page("label.html", values | {"given": given})
 
 
