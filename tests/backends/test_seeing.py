@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from support.images import outcomes, picture, tiny_projector, tiny_seeing_checkpoint
 from support.programs import needs
@@ -134,3 +135,8 @@ def test_a_missing_projector_and_another_model_s_are_named(project, configure):
         }.items():
             faults = projector_faults(Checkpoint(project / "source"), workspace.model(name), project / "m.gguf")
             assert [fault.detail for fault in faults] == details
+        draw = np.random.default_rng(0)
+        tuned = {name: one.rows() * draw.normal(1, 0.05, one.rows().shape).astype("f") for name, one in own.items()}
+        save_file(tuned, "source/model.safetensors")
+        (fault,) = projector_faults(Checkpoint(project / "source"), workspace.model("own"), project / "m.gguf")
+        assert fault.detail == "projector"

@@ -14,7 +14,9 @@ from slmgate.results.trace import Cause
 from slmgate.runs.model import Model
 
 _SAMPLED_VALUES = 256
-_LEAST_COSINE = 0.9
+# Rounding to 8 bits costs a cosine about 2e-5. Models of one family, which share a start, differ by 1e-3 or more.
+_SAME, _RELATED = 1 - 2e-4, 0.9
+_PRECISE_KINDS = ("F32", "F16", "BF16", "Q8_0")
 
 
 def projector_faults(source: Checkpoint | Path, stage: Model, files: Checkpoint | Path | None) -> Iterator[Cause]:
@@ -45,8 +47,13 @@ def _matrices_from(source: Checkpoint, projector: Path) -> tuple[int, int]:
             thirds = (third * tensor.shape[0] // 3 for third in range(3))  # Attention's three matrices may be one.
             by_width[tensor.shape[1]] += [_start(tensor, row) for row in thirds]
     matrices = list(filter(_is_matrix, GgufFile(projector).tensors.values())) if by_width else []
-    known = ((by_width[tensor.shape[1]], _start(tensor, 0)) for tensor in matrices)
-    return sum(any(one @ start > _LEAST_COSINE for one in starts) for starts, start in known), len(matrices)
+
+    def is_known(tensor: StoredTensor) -> bool:
+        least = _SAME if tensor.kind in _PRECISE_KINDS and not source.adapter else _RELATED
+        start = _start(tensor, 0)
+        return any(one @ start > least for one in by_width[tensor.shape[1]])
+
+    return sum(map(is_known, matrices)), len(matrices)
 
 
 def _is_matrix(tensor: StoredTensor) -> bool:
