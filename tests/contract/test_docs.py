@@ -82,6 +82,7 @@ def readers_project(tmp_path_factory):
 
 
 @pytest.mark.parametrize("block", **shell_blocks(on_models=False))
+@pytest.mark.slow
 def test_the_commands_run(block, readers_project, project, capsys):
     """A command must end as its comment says. Without one, any verdict will do, but no error."""
     folder, run = readers_project

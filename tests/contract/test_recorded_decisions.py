@@ -107,6 +107,7 @@ def is_promoted():
 
 
 @pytest.mark.parametrize("name", PROJECTS)
+@pytest.mark.slow
 def test_the_decision_is_the_recorded_one(name, jsonl, configure):
     write(jsonl, configure, **PROJECTS[name])
     call = dict(PROJECTS[name]["call"])

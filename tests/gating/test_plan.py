@@ -6,6 +6,7 @@ import slmgate
 from slmgate.errors import UsageError
 
 
+@pytest.mark.slow
 def test_the_chances_are_those_of_the_real_gate(project):
     plan = slmgate.plan(sizes=[100] * 4, drop=0.05, churn=0.1)
     assert 1 - plan.chance_of_missing == pytest.approx(sim.block_rate(4, 100, 0.1, 0.05, trials=400), abs=0.06)

@@ -15,10 +15,12 @@ from slmgate.stats.corpus import Counts, Formula, measure
         ("sentences, 2% of answers empty", 500),
     ],
 )
+@pytest.mark.slow
 def test_intervals_cover_the_truth(case, size):
     assert coverage(case, 100, trials=150, size=size)[0] >= 0.93
 
 
+@pytest.mark.slow
 def test_the_noise_in_a_calibrated_baseline_does_not_hide_a_loss_of_calibration():
     assert confidence.coverage("overconfident", "calibration_error", [100], samples=150)[1][0] >= 0.93
 

@@ -57,6 +57,7 @@ def audit(run, model):
     return decision
 
 
+@pytest.mark.slow
 def test_a_judge_needs_a_calibration_and_a_person_corrects_it(judged, run):
     with pytest.raises(UsageError, match="no calibration"):
         run("better", judge=True)
