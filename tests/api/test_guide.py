@@ -29,7 +29,7 @@ def test_a_gate_as_a_pytest_test_fails_with_the_summary(project, rows, jsonl, co
         gate={"baseline": "old.jsonl"},
     )
     (project / "test_release.py").write_text(next(text for text in blocks(GUIDE, "py") if "def test_" in text))
-    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload"]
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "--tb=auto"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
     assert re.search(r">\s+decision.require\(\)\nE\s+AssertionError: BLOCK", done.stdout)

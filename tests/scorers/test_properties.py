@@ -85,6 +85,7 @@ FINGERPRINTS = {
     ("exact", 2): "a67c107c6217",
     ("f1", 2): "0d3fbd34796c",
     ("check", 2): "6b3f2f10a740",
+    ("check", 3): "6b3f2f10a740",
     ("number", 2): "265aae93945f",
     ("choice", 2): "4435e4901765",
     ("fields", 2): "141ac171a101",
