@@ -1,5 +1,6 @@
 """Inspects a local server's process, to pin its flags and verify the weights that it only names."""
 
+import os
 import re
 import time
 from collections.abc import Iterable, Mapping
@@ -113,10 +114,11 @@ def _shares_our_files(process: psutil.Process) -> bool:
 
 
 def _start_time(process: psutil.Process) -> float:
-    """Linux rounds its boot time down to a second, which would make a file written just before look newer."""
+    """Linux rounds its boot time down to a second and a start to a tick, so a fresh file would look newer."""
     if not hasattr(time, "CLOCK_BOOTTIME"):
         return process.create_time()
-    return process.create_time() - psutil.boot_time() + time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted + process.create_time() - psutil.boot_time() + 1 / os.sysconf("SC_CLK_TCK")
 
 
 def _replaced_since(file: Path, started: float) -> bool:
